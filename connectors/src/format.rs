@@ -1,0 +1,101 @@
+//! File formats and compression, and what a file's name says of them.
+
+use std::path::Path;
+use std::str::FromStr;
+
+use millrun_engine::Error;
+
+/// How rows are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// Lines of text.
+    Text,
+    /// Comma-separated values; when reading, also those separated by `;`, tab or `|`.
+    Csv,
+    /// Tab-separated values.
+    Tsv,
+    /// One JSON object a line.
+    Jsonl,
+    /// Apache Parquet.
+    Parquet,
+    /// Arrow IPC.
+    Arrow,
+}
+
+impl Format {
+    const ALL: [Format; 6] = [Format::Text, Format::Csv, Format::Tsv, Format::Jsonl, Format::Parquet, Format::Arrow];
+
+    /// The name that `--format` takes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Format::Text => "text",
+            format => format.extensions()[0],
+        }
+    }
+
+    /// The file extensions that mean this format, the usual one first.
+    pub fn extensions(self) -> &'static [&'static str] {
+        match self {
+            Format::Text => &["txt", "log"],
+            Format::Csv => &["csv"],
+            Format::Tsv => &["tsv"],
+            Format::Jsonl => &["jsonl", "ndjson", "json"],
+            Format::Parquet => &["parquet"],
+            Format::Arrow => &["arrow", "arrows", "feather", "ipc"],
+        }
+    }
+
+    /// The format that the extension of `path` names, in any letter case, beneath that of a [`Codec`].
+    pub fn of_path(path: &Path) -> Option<Format> {
+        let unpacked = if Codec::of_path(path).is_some() { Path::new(path.file_stem()?) } else { path };
+        let extension = extension(unpacked)?;
+        Format::ALL.into_iter().find(|format| format.extensions().contains(&extension.as_str()))
+    }
+
+    /// Whether it stores typed columns, not text.
+    pub fn is_columnar(self) -> bool {
+        matches!(self, Format::Parquet | Format::Arrow)
+    }
+}
+
+impl FromStr for Format {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Format, Error> {
+        Format::ALL.into_iter().find(|format| format.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            Error::Usage(format!("'{name}' is not a format; use one of {}", Format::ALL.map(Format::name).join(", ")))
+        })
+    }
+}
+
+/// How a whole file is compressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Codec {
+    /// `.gz`
+    Gzip,
+    /// `.zst`
+    Zstd,
+    /// `.bz2`
+    Bzip2,
+}
+
+impl Codec {
+    /// Its file extension.
+    pub fn extension(self) -> &'static str {
+        match self {
+            Codec::Gzip => "gz",
+            Codec::Zstd => "zst",
+            Codec::Bzip2 => "bz2",
+        }
+    }
+
+    /// The codec that the extension of `path` names, in any letter case.
+    pub fn of_path(path: &Path) -> Option<Codec> {
+        let extension = extension(path)?;
+        [Codec::Gzip, Codec::Zstd, Codec::Bzip2].into_iter().find(|codec| codec.extension() == extension)
+    }
+}
+
+fn extension(path: &Path) -> Option<String> {
+    Some(path.extension()?.to_str()?.to_ascii_lowercase())
+}

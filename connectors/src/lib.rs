@@ -1,0 +1,5 @@
+//! The formats, sources and sinks of millrun.
+
+mod format;
+
+pub use format::{Codec, Format};

@@ -1,0 +1,76 @@
+//! How columns are named and found.
+
+use std::borrow::Cow;
+
+use arrow::datatypes::{DataType, Schema};
+
+use crate::{Error, Result};
+
+/// The Arrow type of text between actors.
+pub const TEXT: DataType = DataType::Utf8View;
+
+const MOST_NAMES_LISTED: usize = 20;
+
+/// Whether two column names are the same but for letter case and outer spaces.
+pub fn same_name(a: &str, b: &str) -> bool {
+    a.trim().chars().flat_map(char::to_lowercase).eq(b.trim().chars().flat_map(char::to_lowercase))
+}
+
+/// The index of the column called `name`; an exact match wins.
+///
+/// Of two columns with one name, the later is found: see [`Rest::Spelled`](crate::Rest::Spelled).
+pub fn find_column(schema: &Schema, name: &str) -> Result<usize> {
+    let names = || schema.fields().iter().map(|field| field.name().as_str());
+    names()
+        .rposition(|other| other == name)
+        .or_else(|| names().rposition(|other| same_name(other, name)))
+        .ok_or_else(|| no_such_column(name, names()))
+}
+
+/// The error for an unknown column, with the nearest of the `known` names.
+pub fn no_such_column<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
+    let known: Vec<&str> = known.into_iter().collect();
+    let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), &other.to_lowercase());
+    let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let hint = match nearest {
+        Some(nearest) if likeness(nearest) > 0.8 => format!("did you mean '{nearest}'?"),
+        Some(_) if known.len() > MOST_NAMES_LISTED => {
+            format!("the columns are {}, …", known[..MOST_NAMES_LISTED].join(", "))
+        }
+        Some(_) => format!("the columns are {}", known.join(", ")),
+        None => "the input has no columns".to_string(),
+    };
+    Error::Usage(format!("there is no column '{name}'; {hint}"))
+}
+
+/// `text` with its control characters escaped, so that a terminal shows it and does not obey it.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if !text.contains(steers) {
+        return Cow::Borrowed(text);
+    }
+    let mut escaped = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if steers(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
+    }
+    Cow::Owned(escaped)
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::datatypes::Field;
+
+    use super::*;
+
+    #[test]
+    fn names_ignore_case_and_typos_get_a_suggestion() {
+        let schema = Schema::new(vec![Field::new("City", TEXT, true), Field::new("amount ", TEXT, true)]);
+        assert_eq!(find_column(&schema, "AMOUNT").unwrap(), 1);
+        assert!(find_column(&schema, "ctiy").unwrap_err().to_string().contains("did you mean 'City'"));
+    }
+
+    #[test]
+    fn control_characters_are_escaped() {
+        assert_eq!(printable("é\x1b[2J\n"), "é\\u{1b}[2J\\n");
+    }
+}

@@ -1,0 +1,162 @@
+//! What all the actors of one job share.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::Waker;
+
+use parking_lot::Mutex;
+
+use crate::memory::{self, MIN_MEMORY, MIN_PER_LANE};
+use crate::{Counter, Counters, Error, Result};
+
+const MAX_THREADS: usize = 1024;
+
+/// The resources that a job may use. `None` means the default.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// The number of lanes: all cores by default.
+    pub threads: Option<usize>,
+    /// The memory limit in bytes: half of what the machine or container allows by default.
+    pub memory: Option<usize>,
+    /// The folder for spill files: by default `TMPDIR` if it is set, else one that is on disk.
+    pub temp_dir: Option<PathBuf>,
+    /// The size of a chunk of input. By default, each source picks what suits its format.
+    pub batch_bytes: Option<usize>,
+}
+
+/// A handle on one job: its resources, its counters, and the means to end it.
+#[derive(Clone, Debug)]
+pub struct Context(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    lanes: usize,
+    memory: usize,
+    temp_dir: PathBuf,
+    batch_bytes: Option<usize>,
+    counters: Counters,
+    expected_bytes: Counter,
+    cancelled: AtomicBool,
+    stopping: AtomicBool,
+    watchers: Mutex<Vec<Waker>>,
+}
+
+impl Context {
+    /// Checks `settings` and fills in the defaults.
+    pub fn new(settings: &Settings) -> Result<Context> {
+        let memory = settings.memory.unwrap_or_else(memory::default_limit);
+        if memory < MIN_MEMORY {
+            return Err(Error::Usage(format!("--memory must be at least {} MiB", MIN_MEMORY >> 20)));
+        }
+        let threads = settings.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Usage(format!("--threads must be from 1 to {MAX_THREADS}")));
+        }
+        if let Some(folder) = settings.temp_dir.as_ref().filter(|folder| !folder.is_dir()) {
+            return Err(Error::Usage(format!("--temp-dir {} is not a folder", folder.display())));
+        }
+        Ok(Context(Arc::new(Shared {
+            lanes: threads.min(memory / MIN_PER_LANE),
+            memory,
+            temp_dir: settings.temp_dir.clone().unwrap_or_else(default_temp_dir),
+            batch_bytes: settings.batch_bytes.map(|bytes| bytes.max(1)),
+            counters: Counters::default(),
+            expected_bytes: Counter::default(),
+            cancelled: AtomicBool::new(false),
+            stopping: AtomicBool::new(false),
+            watchers: Mutex::default(),
+        })))
+    }
+
+    /// The number of lanes.
+    pub fn lanes(&self) -> usize {
+        self.0.lanes
+    }
+
+    /// The memory limit, in bytes.
+    pub fn memory(&self) -> usize {
+        self.0.memory
+    }
+
+    /// The size of the largest record that fits the memory limit while it is read, copied and written.
+    pub fn max_record_bytes(&self) -> usize {
+        (self.memory() / 8 / self.lanes()).min(1 << 30)
+    }
+
+    /// The folder for spill files.
+    pub fn temp_dir(&self) -> &Path {
+        &self.0.temp_dir
+    }
+
+    /// A new file in [`Context::temp_dir`]. It has no name, so it is private, and gone when it is closed, even by a
+    /// crash.
+    pub fn temp_file(&self) -> Result<std::fs::File> {
+        tempfile::tempfile_in(self.temp_dir()).map_err(|cause| self.temp_error(cause))
+    }
+
+    /// The error for a temporary file that could not be made, written or read.
+    pub fn temp_error(&self, cause: std::io::Error) -> Error {
+        Error::Io { place: format!("spilling to {} (--temp-dir picks the folder)", self.temp_dir().display()), cause }
+    }
+
+    /// The size of a chunk of input, if the user chose one.
+    pub fn batch_bytes(&self) -> Option<usize> {
+        self.0.batch_bytes
+    }
+
+    /// The job's counters.
+    pub fn counters(&self) -> &Counters {
+        &self.0.counters
+    }
+
+    /// The counter called `name`.
+    pub fn counter(&self, name: &str) -> Counter {
+        self.0.counters.get(name)
+    }
+
+    /// What the `input bytes` counter will reach, as far as the sources know it.
+    pub fn expected_bytes(&self) -> &Counter {
+        &self.0.expected_bytes
+    }
+
+    /// Ends the job at once, with no output.
+    pub fn cancel(&self) {
+        self.raise(&self.0.cancelled);
+    }
+
+    /// Fails if the job was cancelled. Long loops outside the actors call this.
+    pub fn check_cancelled(&self) -> Result<()> {
+        if self.0.cancelled.load(SeqCst) { Err(Error::Cancelled) } else { Ok(()) }
+    }
+
+    /// Asks endless sources to end, so that the job emits what is open and succeeds.
+    pub fn stop(&self) {
+        self.raise(&self.0.stopping);
+    }
+
+    /// Whether [`Context::stop`] was called.
+    pub fn is_stopping(&self) -> bool {
+        self.0.stopping.load(SeqCst)
+    }
+
+    /// Wakes `waker` at the next call to [`Context::cancel`] or [`Context::stop`]. Check for those after this call.
+    pub fn watch(&self, waker: &Waker) {
+        let mut watchers = self.0.watchers.lock();
+        if !watchers.iter().any(|known| known.will_wake(waker)) {
+            watchers.push(waker.clone());
+        }
+    }
+
+    fn raise(&self, flag: &AtomicBool) {
+        flag.store(true, SeqCst);
+        let watchers = std::mem::take(&mut *self.0.watchers.lock());
+        watchers.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// `/tmp` is often kept in memory, where a spill would free nothing; `/var/tmp` is on disk by convention.
+fn default_temp_dir() -> PathBuf {
+    let on_disk = Path::new("/var/tmp");
+    if std::env::var_os("TMPDIR").is_none() && on_disk.is_dir() { on_disk.into() } else { std::env::temp_dir() }
+}

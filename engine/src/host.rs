@@ -1,0 +1,232 @@
+//! The actor that hosts an operator.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll, Waker};
+
+use actix::{Actor, ActorContext, ActorFuture, AsyncContext, Handler};
+use futures::channel::mpsc::UnboundedSender;
+
+use crate::job::{Halt, Report};
+use crate::link::Permit;
+use crate::packet::Message;
+use crate::{Error, Operator, Outbox, Result, Step};
+
+/// A message in a mailbox, with the credit that it holds.
+pub(crate) struct Delivery {
+    pub inlet: usize,
+    pub message: Message,
+    pub permit: Permit,
+}
+
+impl actix::Message for Delivery {
+    type Result = ();
+}
+
+/// The receiving end of a link.
+struct Inlet {
+    queue: VecDeque<(Message, Permit)>,
+    watermark: i64,
+    ended: bool,
+}
+
+pub(crate) struct Host {
+    name: String,
+    operator: Box<dyn Operator>,
+    outbox: Outbox,
+    inlets: Vec<Inlet>,
+    /// The sequence number to take next, if the input is ordered.
+    next_sequence: Option<u64>,
+    /// The inlet to try first, so that none is starved.
+    turn: usize,
+    watermark: i64,
+    /// Whether the operator may have output pending.
+    resuming: bool,
+    /// What to pass on after that output.
+    then: Option<Message>,
+    ending: bool,
+    halt: Arc<Halt>,
+    reports: UnboundedSender<Report>,
+}
+
+impl Host {
+    pub fn new(
+        name: String,
+        operator: Box<dyn Operator>,
+        outbox: Outbox,
+        (inlets, ordered): (usize, bool),
+        halt: Arc<Halt>,
+        reports: UnboundedSender<Report>,
+    ) -> Host {
+        let inlet = |_| Inlet { queue: VecDeque::new(), watermark: i64::MIN, ended: false };
+        Host {
+            name,
+            operator,
+            outbox,
+            inlets: (0..inlets).map(inlet).collect(),
+            next_sequence: ordered.then_some(0),
+            turn: 0,
+            watermark: i64::MIN,
+            resuming: true,
+            then: None,
+            ending: false,
+            halt,
+            reports,
+        }
+    }
+
+    /// Works until the actor must wait, has done one piece of work, or has ended.
+    fn advance(&mut self, waker: &Waker) -> Result<Poll<()>> {
+        self.outbox.waker.clone_from(waker);
+        let mut worked = false;
+        loop {
+            self.outbox.check_running()?;
+            if !self.outbox.deliver(waker) {
+                return Ok(Poll::Pending);
+            }
+            if !self.resuming {
+                if let Some(message) = self.then.take() {
+                    self.outbox.broadcast(message);
+                    continue;
+                }
+                if self.ending {
+                    return Ok(Poll::Ready(()));
+                }
+            }
+            if !self.outbox.has_room(waker) {
+                return Ok(Poll::Pending);
+            }
+            if worked {
+                // The other actors of this lane get their turn.
+                waker.wake_by_ref();
+                return Ok(Poll::Pending);
+            }
+            if self.resuming {
+                match self.operator.resume(&mut self.outbox)? {
+                    Step::More => worked = true,
+                    Step::Done => self.resuming = false,
+                    Step::Wait => {
+                        self.outbox.deliver(waker);
+                        return Ok(Poll::Pending);
+                    }
+                }
+            } else if let Some(was_batch) = self.take_input()? {
+                self.resuming = true;
+                worked = was_batch;
+            } else {
+                return Ok(Poll::Pending);
+            }
+        }
+    }
+
+    /// Gives the operator its next input, if there is one, and says whether that was a batch.
+    fn take_input(&mut self) -> Result<Option<bool>> {
+        if self.advance_watermark()? {
+            return Ok(Some(false));
+        }
+        let count = self.inlets.len();
+        let ready = (0..count).map(|step| (self.turn + step) % count).find(|&index| self.may_take(index));
+        let Some((index, (message, _permit))) = ready.and_then(|i| Some((i, self.inlets[i].queue.pop_front()?))) else {
+            return Ok(self.align()?.then_some(false));
+        };
+        self.turn = index + 1;
+        match message {
+            Message::Batch(packet) => return self.operator.push(packet, &mut self.outbox).map(|()| Some(true)),
+            Message::Passed(sequence) => {
+                self.next_sequence = self.next_sequence.map(|next| next + 1);
+                self.operator.passed(sequence, &mut self.outbox)?;
+            }
+            Message::Watermark(time) => self.inlets[index].watermark = time,
+            Message::End => self.inlets[index].ended = true,
+            Message::Barrier(_) => unreachable!("barriers are taken together"),
+        }
+        Ok(Some(false))
+    }
+
+    fn may_take(&self, inlet: usize) -> bool {
+        let is_next = |sequence| self.next_sequence.is_none_or(|next| next == sequence);
+        match self.inlets[inlet].queue.front() {
+            None | Some((Message::Barrier(_), _)) => false,
+            Some((Message::Batch(packet), _)) => is_next(packet.sequence),
+            Some((Message::Passed(sequence), _)) => is_next(*sequence),
+            Some((Message::Watermark(_) | Message::End, _)) => true,
+        }
+    }
+
+    fn advance_watermark(&mut self) -> Result<bool> {
+        let least = self.inlets.iter().filter(|inlet| !inlet.ended).map(|inlet| inlet.watermark).min();
+        let Some(time) = least.filter(|&time| time > self.watermark) else { return Ok(false) };
+        self.watermark = time;
+        self.operator.watermark(time, &mut self.outbox)?;
+        self.then = Some(Message::Watermark(time));
+        Ok(true)
+    }
+
+    /// Acts once every open inlet is held at a barrier, or all have ended.
+    fn align(&mut self) -> Result<bool> {
+        let mut barrier = None;
+        for inlet in self.inlets.iter().filter(|inlet| !inlet.ended) {
+            let Some((Message::Barrier(id), _)) = inlet.queue.front() else { return Ok(false) };
+            barrier = Some(*id);
+        }
+        if let Some(id) = barrier {
+            self.inlets.iter_mut().for_each(|inlet| drop(inlet.queue.pop_front()));
+            self.operator.barrier(id, &mut self.outbox)?;
+        } else {
+            self.ending = true;
+            self.operator.end(&mut self.outbox)?;
+        }
+        self.then = Some(barrier.map_or(Message::End, Message::Barrier));
+        Ok(true)
+    }
+}
+
+impl Actor for Host {
+    type Context = actix::Context<Host>;
+
+    fn started(&mut self, context: &mut Self::Context) {
+        context.spawn(Drive);
+    }
+}
+
+impl Handler<Delivery> for Host {
+    type Result = ();
+
+    fn handle(&mut self, delivery: Delivery, _: &mut Self::Context) {
+        self.inlets[delivery.inlet].queue.push_back((delivery.message, delivery.permit));
+    }
+}
+
+/// The host's work, as a future that actix polls after every delivery and every return of credit.
+struct Drive;
+
+impl ActorFuture<Host> for Drive {
+    type Output = ();
+
+    fn poll(
+        self: Pin<&mut Self>,
+        host: &mut Host,
+        context: &mut actix::Context<Host>,
+        task: &mut task::Context<'_>,
+    ) -> Poll<()> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| host.advance(task.waker()))).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            Err(Error::Panic { actor: host.name.clone(), message: text.unwrap_or("no message").to_string() })
+        });
+        let report = match outcome {
+            Ok(Poll::Pending) => return Poll::Pending,
+            Ok(Poll::Ready(())) => Ok(host.outbox.prepared.take()),
+            Err(error) => Err(error),
+        };
+        let failed = report.is_err();
+        // The cause goes first, ahead of the actors that merely notice the halt. Nobody listens after the first.
+        let _ = host.reports.unbounded_send(report);
+        if failed {
+            host.halt.raise();
+        }
+        context.stop();
+        Poll::Ready(())
+    }
+}

@@ -1,0 +1,30 @@
+//! The runtime of millrun: actors that host operators, joined by bounded links.
+//!
+//! A job is a [`Graph`] of stages. Each stage runs as one actix actor per lane, or as a single actor, and hosts a
+//! [`Source`], an [`Operator`] or a [`Sink`]. The engine knows no format and no aggregate.
+
+mod columns;
+mod context;
+mod counters;
+mod demand;
+mod error;
+mod graph;
+mod host;
+mod job;
+mod link;
+mod memory;
+mod operator;
+mod outbox;
+mod packet;
+
+pub use columns::{TEXT, find_column, no_such_column, printable, same_name};
+pub use context::{Context, Settings};
+pub use counters::{Counter, Counters, Stats, counter};
+pub use demand::{Comparison, Constraint, Demand, Misfit, Rest, Spelling, Usage};
+pub use error::{BoxError, Error, IoContext, Result};
+pub use graph::{Graph, Placement, Route, Stage, StageId};
+pub use job::run;
+pub use memory::{MIN_MEMORY, Share, batch_bytes};
+pub use operator::{Operator, Sink, Source, Step};
+pub use outbox::Outbox;
+pub use packet::{Origin, Packet};

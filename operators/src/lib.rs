@@ -1,0 +1,3 @@
+//! The operators of millrun: plain state machines that the engine's actors host.
+
+pub mod aggregate;

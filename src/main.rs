@@ -1,0 +1,2 @@
+//! millrun
+fn main() {}
