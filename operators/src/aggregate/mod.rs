@@ -1,8 +1,15 @@
 //! Aggregate functions. One implementation of each serves the combiner, the reducer, spills and windows.
 
+mod builtin;
+mod count;
+mod slots;
+
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use millrun_engine::{Result, Usage};
+
+pub use builtin::{builtin, is_builtin};
+pub use count::count;
 
 /// An aggregate function, before it knows the types of its arguments.
 pub trait Aggregate: Send + Sync {
