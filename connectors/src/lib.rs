@@ -1,5 +1,7 @@
 //! The formats, sources and sinks of millrun.
 
 mod format;
+mod input;
 
 pub use format::{Codec, Format};
+pub use input::{Block, Chunk, Cutter, Dataset, Framing, Input, LINE, LineFraming, WordFraming, line_offsets};

@@ -1,0 +1,104 @@
+//! One file or pipe of a job, and how its bytes are reached.
+
+use std::fs::File;
+use std::io::{self, BufReader, ErrorKind, Read};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use encoding_rs::Encoding;
+use millrun_engine::{Context, Counter, Error, IoContext, Origin, Result};
+
+use super::listing::{Found, STDIN};
+use super::pipe::Pipe;
+use super::transcode::to_utf8;
+use crate::{Codec, Format};
+
+const PACKED_BUFFER_BYTES: u64 = 64 << 10;
+
+/// Where an entry's bytes are.
+pub(super) enum Store {
+    File { size: u64 },
+    Pipe(Arc<Pipe>),
+}
+
+/// One file or pipe.
+pub(super) struct Entry {
+    /// Its place among the job's inputs.
+    pub index: usize,
+    pub name: Arc<str>,
+    pub path: PathBuf,
+    pub store: Store,
+    pub format: Format,
+    pub codec: Option<Codec>,
+    pub encoding: &'static Encoding,
+}
+
+impl Entry {
+    pub fn new(index: usize, found: Found, format: Format, encoding: &'static Encoding, context: &Context) -> Entry {
+        let Found { path, size } = found;
+        let name = if path.as_os_str() == STDIN { "standard input".into() } else { path.to_string_lossy().into() };
+        let store = size.map_or_else(|| Store::Pipe(Pipe::new(path.clone(), context)), |size| Store::File { size });
+        Entry { index, name, codec: Codec::of_path(&path), path, store, format, encoding }
+    }
+
+    /// Its size on disk, unless it is a pipe.
+    pub fn size(&self) -> Option<u64> {
+        match self.store {
+            Store::File { size } => Some(size),
+            Store::Pipe(_) => None,
+        }
+    }
+
+    /// A place in it.
+    pub fn origin(&self, offset: u64, line: u64) -> Origin {
+        Origin { name: self.name.clone(), input: self.index, offset, line }
+    }
+
+    /// Its bytes, unpacked. `counter` counts them as they are stored, and a pipe can `keep` them for another reader.
+    pub fn bytes(&self, counter: Counter, keep: bool) -> Result<Box<dyn Read + Send>> {
+        let reader: Box<dyn Read + Send> = match &self.store {
+            Store::File { .. } => Box::new(File::open(&self.path).at(&self.name)?),
+            Store::Pipe(pipe) => Box::new(pipe.reader(keep)),
+        };
+        let reader = Counted { reader, counter };
+        let Some(codec) = self.codec else { return Ok(Box::new(reader)) };
+        let capacity = self.size().unwrap_or(u64::MAX).clamp(1, PACKED_BUFFER_BYTES);
+        let packed = BufReader::with_capacity(capacity as usize, reader);
+        Ok(match codec {
+            Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
+            Codec::Zstd => Box::new(zstd::Decoder::with_buffer(packed).at(&self.name)?),
+            Codec::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(packed)),
+        })
+    }
+
+    /// As [`Entry::bytes`], in UTF-8, with the offset at which the text starts.
+    pub fn text(&self, counter: Counter, keep: bool) -> Result<(Box<dyn Read + Send>, u64)> {
+        to_utf8(self.bytes(counter, keep)?, self.encoding).map_err(|cause| self.read_error(cause))
+    }
+
+    /// The error for a failed read from [`Entry::bytes`] or [`Entry::text`].
+    pub fn read_error(&self, cause: io::Error) -> Error {
+        let place = match self.codec.filter(|_| cause.raw_os_error().is_none()) {
+            Some(_) if cause.kind() == ErrorKind::UnexpectedEof => format!("{} is cut off", self.name),
+            Some(codec) => format!("{} is not a sound .{} file", self.name, codec.extension()),
+            None => self.name.to_string(),
+        };
+        Error::Io { place, cause }
+    }
+}
+
+struct Counted {
+    reader: Box<dyn Read + Send>,
+    counter: Counter,
+}
+
+impl Read for Counted {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            match self.reader.read(buffer) {
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                result => return result.inspect(|&count| self.counter.add(count)),
+            }
+        }
+    }
+}

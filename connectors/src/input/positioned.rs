@@ -1,0 +1,66 @@
+//! Reads that name their position, so that many lanes can share one open file.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+
+/// Reads some bytes at `offset`.
+pub(super) fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
+}
+
+/// Appends exactly the `length` bytes at `offset` to `buffer`.
+pub(super) fn append_at(file: &File, buffer: &mut Vec<u8>, mut offset: u64, length: usize) -> io::Result<()> {
+    buffer.reserve_exact(length);
+    let end = buffer.len() + length;
+    while buffer.len() < end {
+        match append_some(file, buffer, offset, end - buffer.len()) {
+            Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the file is cut off")),
+            Ok(count) => offset += count as u64,
+            Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+            Err(cause) => return Err(cause),
+        }
+    }
+    Ok(())
+}
+
+#[cfg(all(unix, target_pointer_width = "64"))]
+fn append_some(file: &File, buffer: &mut Vec<u8>, offset: u64, length: usize) -> io::Result<usize> {
+    use std::os::fd::AsRawFd;
+
+    let room = &mut buffer.spare_capacity_mut()[..length];
+    // SAFETY: `room` is valid for writes of its length, and the file stays open.
+    let count = unsafe { libc::pread(file.as_raw_fd(), room.as_mut_ptr().cast(), room.len(), offset as libc::off_t) };
+    let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+    // SAFETY: `pread` has written the first `count` bytes of `room`.
+    unsafe { buffer.set_len(buffer.len() + count) };
+    Ok(count)
+}
+
+#[cfg(not(all(unix, target_pointer_width = "64")))]
+fn append_some(file: &File, buffer: &mut Vec<u8>, offset: u64, length: usize) -> io::Result<usize> {
+    let start = buffer.len();
+    buffer.resize(start + length, 0);
+    let count = read_at(file, &mut buffer[start..], offset);
+    buffer.truncate(start + count.as_ref().map_or(0, |count| *count));
+    count
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::Folder;
+    use super::*;
+
+    #[test]
+    fn appending_gives_the_same_bytes_as_a_plain_read() {
+        let folder = Folder::with(&[("a", "0123456789")]);
+        let file = File::open(folder.path("a")).unwrap();
+        let (mut appended, mut plain) = (b"x".to_vec(), *b"x....");
+        append_at(&file, &mut appended, 3, 4).unwrap();
+        read_at(&file, &mut plain[1..], 3).unwrap();
+        assert_eq!((&appended[..], &plain), (&b"x3456"[..], b"x3456"));
+        assert!(append_at(&file, &mut appended, 8, 3).is_err());
+    }
+}
