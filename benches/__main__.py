@@ -1,0 +1,83 @@
+"""Runs millrun and its peers on the same data, compares their answers and prints a Markdown table per suite."""
+
+import argparse
+import re
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from benches import agree, groupby, sort, wordcount
+from benches.harness import ROOT, Bench, Options
+from benches.measure import RunError
+
+Suite = Callable[[Bench], None]
+
+DEFAULT_SUITES: dict[str, Suite] = {
+    "wordcount": wordcount.run,
+    "groupby": groupby.run,
+    "sort": sort.run,
+}
+OTHER_SUITES: dict[str, Suite] = {
+    "agree": agree.run,
+    "sort-10gb": sort.run_10gb,
+}
+SUITES = DEFAULT_SUITES | OTHER_SUITES
+
+EPILOG = """Needs Linux, GNU time and, for real text, apt-get. Set BENCH_PYTHON to use a Python that already has
+benches/requirements.txt. A wrong answer or a failure of millrun fails the run; a missed target does not."""
+
+
+def absolute(path: str) -> Path:
+    return Path(path).absolute()
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benches/run", description=__doc__, epilog=EPILOG)
+    add = parser.add_argument
+    suites = f"{', '.join(DEFAULT_SUITES)} (the default is all of these); {', '.join(OTHER_SUITES)}"
+    add("suites", nargs="*", metavar="SUITE", default=list(DEFAULT_SUITES), help=suites)
+    add("-k", dest="filter", type=re.compile, default="", help="run only cases whose name matches this regex")
+    add("--scale", type=float, default=1.0, metavar="F", help="multiply the size of the data (1)")
+    add("--repeat", type=int, default=3, metavar="N", help="report the best of N runs (3)")
+    add("--data", type=absolute, default=ROOT / "target/bench-data", metavar="DIR", help="(target/bench-data)")
+    add("--millrun", type=absolute, default=ROOT / "target/release/millrun", metavar="PATH", help="the binary to run")
+    add("--no-build", action="store_true", help="skip cargo build")
+    add("--seed", type=int, default=1, metavar="N", help="agree: the seed of tables and queries (1)")
+    add("--queries", type=int, default=300, metavar="N", help="agree: how many queries (300)")
+    add("--seconds", type=float, default=600, metavar="N", help="soak: how long (600)")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--only-millrun", action="store_true", help="reuse the peers' saved times and answers")
+    only.add_argument("--only-peers", action="store_true", help="run the peers and save their times and answers")
+    arguments = parser.parse_intermixed_args()
+    if unknown := [name for name in arguments.suites if name not in SUITES]:
+        parser.error(f"no suite named {unknown[0]}; choose from {', '.join(SUITES)}")
+    if arguments.scale <= 0 or arguments.repeat < 1:
+        parser.error("--scale and --repeat must be positive")
+    return arguments
+
+
+def main() -> int:
+    arguments = vars(parse_arguments())
+    suites, no_build = arguments.pop("suites"), arguments.pop("no_build")
+    options = Options(**arguments)
+    if not (no_build or options.only_peers):
+        subprocess.run(["cargo", "build", "--release", "--bins", "--examples"], cwd=ROOT, check=True)
+
+    failures: list[str] = []
+    for name in suites:
+        with Bench(name, options) as bench:
+            try:
+                SUITES[name](bench)
+            except RunError as error:
+                bench.fail(str(error))
+        if bench.report:
+            print(bench.report.markdown(), flush=True)
+        failures += bench.failures
+    for failure in failures:
+        print(f"FAILED {failure}", file=sys.stderr)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
