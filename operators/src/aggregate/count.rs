@@ -54,7 +54,7 @@ impl Accumulator for Counts {
     }
 
     fn finish(&mut self, groups: &[u32]) -> Result<ArrayRef> {
-        Ok(Arc::new(Int64Array::from_iter_values(self.0.select(groups))))
+        Ok(Arc::new(Int64Array::from_iter_values(self.0.select(groups).copied())))
     }
 
     fn memory(&self) -> usize {

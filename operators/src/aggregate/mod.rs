@@ -2,7 +2,20 @@
 
 mod builtin;
 mod count;
+mod distinct;
+mod extreme;
+mod key;
+mod lists;
+mod moments;
+mod numbers;
+mod quantile;
+mod sketch;
 mod slots;
+mod sum;
+mod top;
+
+#[cfg(test)]
+mod tests;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
