@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benches import agree, groupby, sort, wordcount
+from benches import agree, groupby, hadoop, live, sort, streams, wordcount
 from benches.harness import ROOT, Bench, Options
 from benches.measure import RunError
 
@@ -17,15 +17,20 @@ DEFAULT_SUITES: dict[str, Suite] = {
     "wordcount": wordcount.run,
     "groupby": groupby.run,
     "sort": sort.run,
+    "hadoop": hadoop.run,
+    "streams": streams.run,
 }
 OTHER_SUITES: dict[str, Suite] = {
     "agree": agree.run,
     "sort-10gb": sort.run_10gb,
+    "hadoop-java": hadoop.run_java,
+    "soak": live.run_soak,
 }
 SUITES = DEFAULT_SUITES | OTHER_SUITES
 
-EPILOG = """Needs Linux, GNU time and, for real text, apt-get. Set BENCH_PYTHON to use a Python that already has
-benches/requirements.txt. A wrong answer or a failure of millrun fails the run; a missed target does not."""
+EPILOG = """Needs Linux and GNU time; real text needs apt-get, and Flink and Hadoop a JDK. Set BENCH_PYTHON to use a
+Python that already has benches/requirements.txt. A wrong answer or a failure of millrun fails the run; a missed target
+does not."""
 
 
 def absolute(path: str) -> Path:

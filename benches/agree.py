@@ -54,7 +54,7 @@ def run(bench: Bench) -> None:
             run_checked([*command, "-o", output], launcher=["timeout", "--signal=KILL", str(TIMEOUT_SECONDS)])
             problem = disagreement(query, expected, pq.read_table(output))
         except RunError as error:
-            problem = str(error).partition(" exited ")[2] or str(error)
+            problem = str(error).removeprefix(f"{shell_line([*command, '-o', output])} ")
         if problem:
             failed += 1
             print(f"{shell_line(command)}\n  DuckDB: {query.sql}\n  {problem}\n", flush=True)

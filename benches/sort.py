@@ -81,9 +81,7 @@ def lines_case(bench: Bench, name: str, shape: Shape, limit_mib: int, times: flo
 def sort_lines(bench: Bench, name: str, lines: Dataset, limit_mib: int, times: float) -> Case:
     output = bench.output / "sorted.txt"
     millrun = bench.millrun("sort", lines.path, *limit_flags(bench, limit_mib), "-o", output)
-    flags = [f"-S{limit_mib}M", f"--parallel={CORES}", f"-T{bench.temp}", f"-o{output}"]
-    # By default it merges 16 runs at a time, which takes extra passes.
-    peer = Command("GNU sort", ["env", "LC_ALL=C", "sort", *flags, "--batch-size=256", lines.path])
+    peer = Command("GNU sort", [*gnu_sort(bench, limit_mib), "-o", output, lines.path])
     return Case(name, lines, millrun, [peer], answers.digest, targets(times, limit_mib))
 
 
@@ -94,6 +92,11 @@ def parquet_case(bench: Bench, name: str, shape: Shape, limit_mib: int, times: f
     sql = f"copy (from '{path}' order by key) to '{output}' (format parquet, compression snappy)"
     peers = duckdb_peers(bench, sql, limit_mib)
     return Case(f"parquet {name}", table, millrun, peers, answers.sorted_records, targets(times, limit_mib))
+
+
+def gnu_sort(bench: Bench, limit_mib: int) -> list[str]:
+    """By default it merges only 16 runs at a time, which takes extra passes."""
+    return ["env", "LC_ALL=C", "sort", f"-S{limit_mib}M", f"--parallel={CORES}", "--batch-size=256", f"-T{bench.temp}"]
 
 
 def duckdb_peers(bench: Bench, sql: str, limit_mib: int) -> list[DuckDB]:
