@@ -2,6 +2,8 @@
 
 mod format;
 mod input;
+mod output;
 
 pub use format::{Codec, Format};
 pub use input::{Block, Chunk, Cutter, Dataset, Framing, Input, LINE, LineFraming, WordFraming, line_offsets};
+pub use output::{Output, Results};

@@ -1,0 +1,322 @@
+//! Where a job's results go.
+//!
+//! An `encode` actor on each lane turns batches into bytes, and one `sink` actor writes them. Every file is a header,
+//! any number of encoded pieces, and a footer, so pieces from all lanes can share it.
+
+mod cells;
+mod columnar;
+mod encode;
+mod folder;
+mod frame;
+mod lines;
+mod parquet;
+mod partition;
+mod parts;
+mod quoting;
+mod rolling;
+mod scalars;
+mod single;
+mod staging;
+mod table;
+mod target;
+#[cfg(test)]
+mod tests;
+mod totals;
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use arrow::datatypes::SchemaRef;
+use millrun_engine::{Error, Graph, Placement, Result, Route, Share, Sink, Stage, StageId, counter};
+
+use self::columnar::{ArrowEncoder, Conformer};
+use self::encode::{Encode, EncodeOperator, Unchanged};
+use self::folder::{FolderSink, PartFiles};
+use self::frame::Layout;
+use self::lines::LineEncoder;
+use self::parquet::ParquetEncoder;
+use self::partition::Partitioner;
+use self::parts::PartNames;
+use self::rolling::RollingSink;
+use self::single::{Device, DeviceSink, FileSink};
+use self::table::TableSink;
+use self::target::{Kind, Target};
+use self::totals::TotalsSink;
+use crate::{Codec, Format};
+
+/// The weight of the memory that an encoder holds rows in.
+const ENCODER_WEIGHT: usize = 1;
+
+/// A place for results, and the form that they take there.
+///
+/// A batch job's files appear whole or not at all, and existing output is refused unless [`Output::overwrite`] is set.
+#[derive(Clone, Debug)]
+pub struct Output {
+    path: PathBuf,
+    kind: Kind,
+    format: Option<Format>,
+    codec: Option<Codec>,
+    overwrite: bool,
+    partition_by: Vec<String>,
+    part_prefix: Option<String>,
+    lazy: bool,
+}
+
+/// What an [`Output`] is about to be given.
+#[derive(Clone, Debug)]
+pub struct Results {
+    /// The columns.
+    pub schema: SchemaRef,
+    /// The number of parts. Every packet's part is less.
+    pub parts: usize,
+    /// Whether no reduce came before, which names the parts `part-m-…`.
+    pub map_only: bool,
+    /// Whether packets are to be written in the order of their sequence numbers.
+    pub ordered: bool,
+    /// The format to use if neither the user nor an extension names one.
+    pub default_format: Format,
+    /// Whether the job may never end, so that results must show as they come.
+    pub stream: bool,
+    /// If each row replaces the last one with its key: the number of leading columns that are the key.
+    pub running_totals: Option<usize>,
+}
+
+impl Output {
+    fn new(path: &Path, kind: Kind) -> Output {
+        Output {
+            path: path.to_path_buf(),
+            kind,
+            format: None,
+            codec: None,
+            overwrite: false,
+            partition_by: Vec::new(),
+            part_prefix: None,
+            lazy: false,
+        }
+    }
+
+    /// Standard output. A terminal gets an aligned table, unless a format is chosen or the results are lines.
+    pub fn stdout() -> Output {
+        Output::new(Path::new(""), Kind::Stdout)
+    }
+
+    /// One file, or a device or pipe. Its extension gives the format and the codec.
+    pub fn file(path: impl AsRef<Path>) -> Output {
+        Output::new(path.as_ref(), Kind::File)
+    }
+
+    /// A folder with a file for each part, and then `_SUCCESS`.
+    pub fn dir(path: impl AsRef<Path>) -> Output {
+        Output::new(path.as_ref(), Kind::Folder)
+    }
+
+    /// What `-o` means: standard output for `-`, a file if the extension names a [`Format`] or a [`Codec`], else a
+    /// folder. A path that exists stays what it is, and one that ends in `/` is a folder.
+    pub fn path(path: impl AsRef<Path>) -> Output {
+        Output::new(path.as_ref(), Kind::of(path.as_ref()))
+    }
+
+    /// Chooses the format, whatever the extension says.
+    pub fn format(mut self, format: Format) -> Output {
+        self.format = Some(format);
+        self
+    }
+
+    /// Compresses each file. Parquet and Arrow files take no codec.
+    pub fn codec(mut self, codec: Codec) -> Output {
+        self.codec = Some(codec);
+        self
+    }
+
+    /// Replaces existing output once the job has succeeded. A folder is replaced only if it holds nothing but parts.
+    pub fn overwrite(mut self) -> Output {
+        self.overwrite = true;
+        self
+    }
+
+    /// Writes the parts under `key=value` folders, one level for each column. The files leave these columns out.
+    pub fn partition_by(mut self, columns: impl IntoIterator<Item = impl Into<String>>) -> Output {
+        self.partition_by = columns.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Starts the names of parts with `prefix`, in place of `part-r-` or `part-m-`.
+    pub fn part_prefix(mut self, prefix: impl Into<String>) -> Output {
+        self.part_prefix = Some(prefix.into());
+        self
+    }
+
+    /// Writes no file for a part without rows.
+    pub fn lazy(mut self) -> Output {
+        self.lazy = true;
+        self
+    }
+
+    /// Refuses existing output, and settings that don't go together, before any work is done.
+    pub fn check(&self) -> Result<()> {
+        self.checked_target().map(drop)
+    }
+
+    /// The chosen format, else the one that the extension names, else `default`.
+    pub fn resolved_format(&self, default: Format) -> Format {
+        self.named_format().unwrap_or(default)
+    }
+
+    /// Whether even a batch job's rows can't be taken back once written, as on standard output, a pipe or a device.
+    pub fn is_visible_early(&self) -> bool {
+        matches!(Target::resolve(&self.path, self.kind), Ok(Target::Device(_)))
+    }
+
+    /// The folder that parts are written to, if the output is one.
+    pub fn folder(&self) -> Option<&Path> {
+        (self.kind == Kind::Folder).then_some(&self.path)
+    }
+
+    /// Adds the stages that encode and write what `input` gives.
+    pub fn plan(&self, graph: &mut Graph, input: StageId, results: &Results) -> Result<()> {
+        let target = self.checked_target()?;
+        if matches!(target, Target::Device(Device::Stdout)) && self.suits_a_table(results) {
+            return plan_table(graph, input, results);
+        }
+        let format = self.resolved_format(results.default_format);
+        let codec = self.checked_codec(format)?;
+        let visible = encode::without_twins(&results.schema)?;
+        let (keys, schema) = partition::split_schema(&visible, &self.partition_by)?;
+        let rolls = results.stream && matches!(target, Target::Folder(_));
+        let layout = match format {
+            Format::Parquet => Layout::parquet(&schema)?,
+            // Only the stream format can be read before its end.
+            Format::Arrow => Layout::arrow(&schema, self.names_arrow_stream() || results.stream && !rolls)?,
+            _ => Layout::lines(&schema, format, codec)?,
+        };
+        let holds_rows = format == Format::Parquet || !keys.is_empty();
+        let share = if holds_rows { graph.share(ENCODER_WEIGHT) } else { Share::fixed(0) };
+        let placement = if matches!(target, Target::Device(_)) { Placement::Detached } else { Placement::Single };
+        let sink = self.sink(target, layout, results, &share)?;
+
+        let encoder = || -> Box<dyn Encode> {
+            let conformer = || Conformer::new(&schema, format, rolls);
+            let encoder: Box<dyn Encode> = match format {
+                Format::Parquet => Box::new(ParquetEncoder::new(conformer(), share.clone())),
+                Format::Arrow => Box::new(ArrowEncoder(conformer())),
+                _ => Box::new(LineEncoder::new(&schema, format, codec)),
+            };
+            if keys.is_empty() { encoder } else { Box::new(Partitioner::new(keys.clone(), encoder, share.clone())) }
+        };
+        // Cut by sequence number and again by folder, row groups would be tiny; one encoder can span the numbers.
+        let single = results.ordered && !keys.is_empty() && format.is_columnar();
+        let detail =
+            codec.map_or(format.name().to_string(), |codec| format!("{}.{}", format.name(), codec.extension()));
+        let (encode, route) = add_encoders(graph, input, &detail, results.ordered, single, encoder)?;
+        let place =
+            if self.kind == Kind::Stdout { Device::Stdout.to_string() } else { self.path.display().to_string() };
+        graph.sink(Stage::new("sink", place).placed(placement).after(encode, route), sink);
+        Ok(())
+    }
+
+    fn sink(&self, target: Target, layout: Layout, results: &Results, share: &Share) -> Result<Box<dyn Sink>> {
+        Ok(match target {
+            Target::Device(device) => Box::new(DeviceSink::new(device, layout)?),
+            Target::File(_) if results.stream => {
+                return Err(Error::Usage(format!(
+                    "{} would appear only when complete, and a stream may never end; \
+                     give -o a folder, or redirect standard output",
+                    self.path.display()
+                )));
+            }
+            Target::File(file) => Box::new(FileSink::new(file, layout, self.overwrite)?),
+            Target::Folder(folder) => {
+                let format = self.resolved_format(results.default_format);
+                let usual_prefix = if results.map_only { "part-m-" } else { "part-r-" };
+                let prefix = self.part_prefix.as_deref().unwrap_or(usual_prefix);
+                let names = PartNames::new(prefix, format, self.checked_codec(format)?);
+                let files = PartFiles::new(&folder, layout, names, results.parts);
+                if results.stream {
+                    Box::new(RollingSink::new(folder, files, self.overwrite)?)
+                } else if self.partition_by.is_empty() {
+                    Box::new(FolderSink::new(folder, files, self.overwrite)?.with_empty_parts(!self.lazy))
+                } else {
+                    Box::new(FolderSink::new(folder, files, self.overwrite)?.within(share.clone()))
+                }
+            }
+        })
+    }
+
+    fn checked_target(&self) -> Result<Target> {
+        let mut target = Target::resolve(&self.path, self.kind)?;
+        if !self.partition_by.is_empty() && !matches!(target, Target::Folder(_)) {
+            return Err(Error::Usage("--partition-by writes folders; give -o a folder".into()));
+        }
+        if let Some(prefix) = &self.part_prefix {
+            parts::check_prefix(prefix)?;
+        }
+        self.checked_codec(self.resolved_format(Format::Text))?;
+        match &mut target {
+            Target::Device(_) => {}
+            Target::File(file) => file.check(self.overwrite)?,
+            Target::Folder(folder) => {
+                folder.own_prefix.clone_from(&self.part_prefix);
+                folder.check(self.overwrite)?;
+            }
+        }
+        Ok(target)
+    }
+
+    fn checked_codec(&self, format: Format) -> Result<Option<Codec>> {
+        match self.codec.or_else(|| Codec::of_path(&self.path)) {
+            Some(codec) if format.is_columnar() => Err(Error::Usage(format!(
+                "other programs can't read {} files that are packed as .{}; leave the compression out",
+                format.name(),
+                codec.extension()
+            ))),
+            codec => Ok(codec),
+        }
+    }
+
+    fn named_format(&self) -> Option<Format> {
+        self.format.or_else(|| Format::of_path(&self.path))
+    }
+
+    fn names_arrow_stream(&self) -> bool {
+        self.kind == Kind::File && self.path.extension().is_some_and(|name| name.eq_ignore_ascii_case("arrows"))
+    }
+
+    fn suits_a_table(&self, results: &Results) -> bool {
+        let is_table = results.default_format != Format::Text || results.running_totals.is_some();
+        is_table && self.named_format().is_none() && self.codec.is_none() && std::io::stdout().is_terminal()
+    }
+}
+
+fn plan_table(graph: &mut Graph, input: StageId, results: &Results) -> Result<()> {
+    let schema = encode::without_twins(&results.schema)?;
+    let screen = Device::Stdout.open()?;
+    let sink: Box<dyn Sink> = match results.running_totals {
+        Some(keys) => Box::new(TotalsSink::new(&schema, keys, screen)),
+        None => Box::new(TableSink::new(&schema, results.stream, screen)),
+    };
+    let (encode, route) = add_encoders(graph, input, "table", results.ordered, false, || Box::new(Unchanged))?;
+    graph.sink(Stage::new("sink", "the terminal").placed(Placement::Detached).after(encode, route), sink);
+    Ok(())
+}
+
+/// Adds the `encode` stage, on the lanes or as a `single` actor that takes its input in order, and gives the route
+/// from there to the sink.
+fn add_encoders(
+    graph: &mut Graph,
+    input: StageId,
+    detail: &str,
+    ordered: bool,
+    single: bool,
+    encoder: impl Fn() -> Box<dyn Encode>,
+) -> Result<(StageId, Route)> {
+    let stage = Stage::new("encode", detail);
+    let stage = if single {
+        stage.placed(Placement::Single).after(input, Route::Ordered)
+    } else {
+        stage.after(input, if graph.width(input) < graph.context().lanes() { Route::Spread } else { Route::Lane })
+    };
+    let sequenced = ordered && !single;
+    let rows = graph.context().counter(counter::OUTPUT_ROWS);
+    let encode = graph.operator(stage, |_| Ok(EncodeOperator::new(encoder(), sequenced, rows.clone())))?;
+    Ok((encode, if sequenced { Route::Ordered } else { Route::Gather }))
+}
