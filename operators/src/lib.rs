@@ -1,3 +1,16 @@
 //! The operators of millrun: plain state machines that the engine's actors host.
 
 pub mod aggregate;
+pub mod batch;
+mod cpu;
+pub mod fold;
+mod keys;
+pub mod map;
+pub mod partition;
+pub mod sequence;
+pub mod sort;
+mod spill;
+pub mod words;
+
+/// The most rows that an operator puts in one batch of its own making.
+pub const BATCH_ROWS: usize = 8192;

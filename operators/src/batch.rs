@@ -1,0 +1,90 @@
+//! Small operations on whole batches.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, UInt32Array, make_array};
+use arrow::compute::{cast, take_arrays};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use millrun_engine::Result;
+
+/// A batch of `rows` rows, which may have no columns.
+pub fn make_batch(schema: SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_new_with_options(schema, columns, &RecordBatchOptions::new().with_row_count(Some(rows)))?)
+}
+
+/// These `rows` of `batch`.
+pub fn take_rows(batch: &RecordBatch, rows: Vec<u32>) -> Result<RecordBatch> {
+    let count = rows.len();
+    make_batch(batch.schema(), take_arrays(batch.columns(), &UInt32Array::from(rows), None)?, count)
+}
+
+/// `schema` with one more field at its end.
+pub fn append_field(schema: &Schema, field: Field) -> SchemaRef {
+    let fields: Vec<FieldRef> = schema.fields().iter().cloned().chain([Arc::new(field)]).collect();
+    Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone()))
+}
+
+/// `batch` with one more column at its end.
+pub fn append_column(batch: &RecordBatch, field: Field, column: ArrayRef) -> Result<RecordBatch> {
+    let columns = batch.columns().iter().cloned().chain([column]).collect();
+    make_batch(append_field(batch.schema_ref(), field), columns, batch.num_rows())
+}
+
+/// `batch` with its columns cast to the types of `schema`.
+pub fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let columns = batch.columns().iter().zip(schema.fields()).map(|(column, field)| {
+        if column.data_type() == field.data_type() { Ok(column.clone()) } else { cast(column, field.data_type()) }
+    });
+    make_batch(schema.clone(), columns.collect::<Result<_, _>>()?, batch.num_rows())
+}
+
+/// The schema that holds both `a` and `b`, which differ only where a column has widened to floats.
+pub fn widest(a: &SchemaRef, b: &SchemaRef) -> SchemaRef {
+    fn has_floats(data_type: &DataType) -> bool {
+        match data_type {
+            DataType::List(item) | DataType::LargeList(item) => has_floats(item.data_type()),
+            other => other.is_floating(),
+        }
+    }
+    if a == b {
+        return a.clone();
+    }
+    let pairs = a.fields().iter().zip(b.fields());
+    let fields: Vec<FieldRef> = pairs.map(|(a, b)| if has_floats(b.data_type()) { b } else { a }).cloned().collect();
+    Arc::new(Schema::new_with_metadata(fields, a.metadata().clone()))
+}
+
+/// The bytes that the rows of `batch` would take if they were copied out of the buffers that they share.
+pub fn data_bytes(batch: &RecordBatch) -> usize {
+    fn of(column: &dyn Array) -> usize {
+        match column.data_type() {
+            DataType::Utf8View => 16 * column.len() + column.as_string_view().total_buffer_bytes_used(),
+            DataType::BinaryView => 16 * column.len() + column.as_binary_view().total_buffer_bytes_used(),
+            other => match other.primitive_width() {
+                Some(width) => width * column.len(),
+                None => column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_buffer_memory_size()),
+            },
+        }
+    }
+    batch.columns().iter().map(|column| of(column)).sum()
+}
+
+/// How many rows make a batch of about `target` bytes, if `rows` rows take `bytes`.
+pub(crate) fn rows_within(target: usize, rows: usize, bytes: usize) -> usize {
+    (target / bytes.div_ceil(rows.max(1)).max(1)).clamp(1, crate::BATCH_ROWS)
+}
+
+/// Copies the strings of a column, nested ones too, out of the buffers that they share.
+pub(crate) fn unpin(array: ArrayRef) -> Result<ArrayRef> {
+    Ok(match array.data_type() {
+        DataType::Utf8View => Arc::new(array.as_string_view().gc()),
+        DataType::BinaryView => Arc::new(array.as_binary_view().gc()),
+        nested if nested.is_nested() => {
+            let data = array.to_data();
+            let children = data.child_data().iter().map(|child| Ok(unpin(make_array(child.clone()))?.to_data()));
+            let children = children.collect::<Result<_>>()?;
+            make_array(data.into_builder().child_data(children).build()?)
+        }
+        _ => array,
+    })
+}

@@ -1,0 +1,205 @@
+//! The state of a fold that did not fit in memory.
+//!
+//! State is sorted by a hash of its key, which brings each key's pieces together more cheaply than the key would.
+//! An aggregate that keeps its values, such as a median, spills them as (key, value) rows into a sort of their own,
+//! and leaves only their count in the state. Both sorts order keys alike, so the counts tell whose values come next.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, LargeListArray, RecordBatch, UInt32Array, UInt64Array};
+use arrow::buffer::OffsetBuffer;
+use arrow::compute::{cast, concat_batches, take_arrays};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef, UInt64Type};
+use millrun_engine::{Context, Error, Result, Share};
+
+use super::Table;
+use crate::aggregate::SortedValues;
+use crate::batch::{conform, make_batch};
+use crate::keys::hash_rows;
+use crate::sort::{ASCENDING, Cursor, SortPlan, Sorter};
+
+/// An aggregate that keeps its values: its index, and that of its list in the state.
+#[derive(Clone, Copy)]
+struct Ranked {
+    call: usize,
+    column: usize,
+}
+
+pub(super) struct Overflow {
+    keys: usize,
+    seed: u64,
+    states: Sorter,
+    values: Vec<(Ranked, Sorter)>,
+}
+
+/// The hash of each row's key, then `columns`, of which the first `keys` are that key.
+fn with_hash(columns: Vec<ArrayRef>, rows: usize, keys: usize, seed: u64) -> Result<RecordBatch> {
+    let hashes: ArrayRef = Arc::new(UInt64Array::from(hash_rows(&columns[..keys], rows, seed)?));
+    let columns: Vec<ArrayRef> = std::iter::once(hashes).chain(columns).collect();
+    let field =
+        |(index, column): (usize, &ArrayRef)| Field::new(index.to_string(), column.data_type().clone(), index > 0);
+    make_batch(Arc::new(Schema::new(columns.iter().enumerate().map(field).collect::<Vec<_>>())), columns, rows)
+}
+
+impl Overflow {
+    pub fn new(table: &Table, share: &Share, context: &Context) -> Result<Overflow> {
+        let fold = table.fold();
+        let calls = fold.calls.iter().zip(table.spans()).enumerate();
+        let ranked: Vec<Ranked> = calls
+            .filter_map(|(index, (call, span))| {
+                call.function.by_rank().map(|_| Ranked { call: index, column: span.start })
+            })
+            .collect();
+        let sorter = |columns, order: usize| {
+            let plan = SortPlan::new(
+                with_hash(columns, 0, fold.keys, 0)?.schema(),
+                (0..=order).map(|key| (key, ASCENDING)).collect(),
+            );
+            Sorter::new(plan, Share::fixed(share.bytes() / 2 / (1 + ranked.len())), context)
+        };
+        let empty = RecordBatch::new_empty(table.state_schema().clone());
+        let values = ranked.iter().map(|&ranked| {
+            let values = empty.column(ranked.column).as_list::<i64>().values().clone();
+            Ok((ranked, sorter(empty.columns()[..fold.keys].iter().cloned().chain([values]).collect(), fold.keys + 1)?))
+        });
+        Ok(Overflow {
+            keys: fold.keys,
+            seed: foldhash::fast::RandomState::default().hash_one(0),
+            states: sorter(with_counts(&empty, ranked.iter()), if ranked.is_empty() { 0 } else { fold.keys })?,
+            values: values.collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn add(&mut self, mut table: Table) -> Result<()> {
+        let mut next = 0;
+        while let Some(groups) = table.slice(&mut next) {
+            let state = table.export(&groups)?;
+            for (ranked, sorter) in &mut self.values {
+                let lists = state.column(ranked.column).as_list::<i64>();
+                let lengths = lists.offsets().lengths().enumerate();
+                let mut owners = lengths.flat_map(|(row, len)| std::iter::repeat_n(row as u32, len)).peekable();
+                let mut start = lists.offsets()[0] as usize;
+                while owners.peek().is_some() {
+                    let rows = UInt32Array::from_iter(owners.by_ref().take(crate::BATCH_ROWS).map(Some));
+                    let mut columns = take_arrays(&state.columns()[..self.keys], &rows, None)?;
+                    let values = UInt64Array::from_iter_values(start as u64..(start + rows.len()) as u64);
+                    columns.push(crate::batch::unpin(arrow::compute::take(lists.values(), &values, None)?)?);
+                    start += rows.len();
+                    sorter.push(with_hash(columns, rows.len(), self.keys, self.seed)?)?;
+                }
+            }
+            let columns = with_counts(&state, self.values.iter().map(|(ranked, _)| ranked));
+            self.states.push(with_hash(columns, groups.len(), self.keys, self.seed)?)?;
+        }
+        Ok(())
+    }
+
+    /// Takes the `last` table, which has the widest types, and starts to merge.
+    pub fn replay(mut self, last: Table) -> Result<Replay> {
+        let table = last.fresh()?;
+        self.add(last)?;
+        let values = self.values.into_iter().map(|(ranked, mut sorter)| {
+            let empty = RecordBatch::new_empty(table.state_schema().clone());
+            let rest = empty.column(ranked.column).as_list::<i64>().values().clone();
+            Ok((ranked, Values { cursor: sorter.take_cursor()?, rest }))
+        });
+        Ok(Replay { values: values.collect::<Result<_>>()?, states: self.states.take_cursor()?, held: None, table })
+    }
+}
+
+/// The columns of `state`, with each list of values replaced by its length.
+fn with_counts<'a>(state: &RecordBatch, ranked: impl Iterator<Item = &'a Ranked>) -> Vec<ArrayRef> {
+    let mut columns = state.columns().to_vec();
+    for Ranked { column, .. } in ranked {
+        let lengths = state.column(*column).as_list::<i64>().offsets().lengths();
+        columns[*column] = Arc::new(UInt64Array::from_iter_values(lengths.map(|len| len as u64)));
+    }
+    columns
+}
+
+/// Finishes spilled state, a few keys at a time.
+pub(super) struct Replay {
+    table: Table,
+    states: Cursor,
+    /// The rows of the last hash that was read, which the next batch may have more of.
+    held: Option<RecordBatch>,
+    values: Vec<(Ranked, Values)>,
+}
+
+impl Replay {
+    pub fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        let whole_keys = loop {
+            let Some(next) = self.states.next_batch()? else { break self.held.take() };
+            let batch = match self.held.take() {
+                Some(held) => concat_batches(next.schema_ref(), [&held, &next])?,
+                None => next,
+            };
+            let hashes = batch.column(0).as_primitive::<UInt64Type>().values();
+            let whole = hashes.partition_point(|hash| Some(hash) != hashes.last());
+            let held = batch.slice(whole, batch.num_rows() - whole);
+            let columns = held.columns().iter().cloned().map(crate::batch::unpin).collect::<Result<_>>()?;
+            self.held = Some(RecordBatch::try_new(held.schema(), columns)?);
+            if whole > 0 {
+                break Some(batch.slice(0, whole));
+            }
+        };
+        whole_keys.map(|batch| self.finish(&batch)).transpose()
+    }
+
+    fn finish(&mut self, spilled: &RecordBatch) -> Result<RecordBatch> {
+        let (rows, mut table) = (spilled.num_rows(), self.table.fresh()?);
+        let schema = table.state_schema().clone();
+        let mut columns = spilled.columns()[1..].to_vec();
+        for (ranked, values) in &self.values {
+            let DataType::LargeList(item) = schema.field(ranked.column).data_type() else { continue };
+            let no_values = OffsetBuffer::new_zeroed(rows);
+            columns[ranked.column] =
+                Arc::new(LargeListArray::try_new(item.clone(), no_values, values.rest.slice(0, 0), None)?);
+        }
+        let groups = table.add(&conform(&loosely(columns, rows)?, &schema)?)?.to_vec();
+        let results = table.finish(&Vec::from_iter(0..table.count() as u32))?;
+
+        let mut columns = results.columns().to_vec();
+        for (ranked, values) in &mut self.values {
+            let mut counts = vec![0; table.count()];
+            let lengths = spilled.column(1 + ranked.column).as_primitive::<UInt64Type>().values();
+            groups.iter().zip(lengths).for_each(|(&group, len)| counts[group as usize] += len);
+            if let Some(by_rank) = table.fold().calls[ranked.call].function.by_rank() {
+                columns[table.fold().keys + ranked.call] = by_rank.finish(&counts, values)?;
+            }
+        }
+        make_batch(results.schema(), columns, results.num_rows())
+    }
+}
+
+/// `columns` as a batch, whatever their types.
+fn loosely(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    let fields: Vec<FieldRef> =
+        columns.iter().map(|column| Field::new("", column.data_type().clone(), true).into()).collect();
+    make_batch(SchemaRef::new(Schema::new(fields)), columns, rows)
+}
+
+struct Values {
+    cursor: Cursor,
+    /// What is left of the last batch.
+    rest: ArrayRef,
+}
+
+impl SortedValues for Values {
+    fn data_type(&self) -> &DataType {
+        self.rest.data_type()
+    }
+
+    fn next(&mut self, most: usize) -> Result<ArrayRef> {
+        if self.rest.is_empty() {
+            let last_column = self.cursor.next_batch()?.and_then(|batch| batch.columns().last().cloned());
+            let values = last_column.ok_or_else(|| Error::Data("a spill has fewer values than were counted".into()))?;
+            self.rest = cast(&values, self.rest.data_type())?;
+        }
+        let len = most.min(self.rest.len());
+        let values = self.rest.slice(0, len);
+        self.rest = self.rest.slice(len, self.rest.len() - len);
+        Ok(values)
+    }
+}

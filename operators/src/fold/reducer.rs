@@ -1,0 +1,107 @@
+//! Folds rows and state to their results, in bounded memory.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use millrun_engine::{Context, Counter, Operator, Outbox, Packet, Result, Share, Step, counter};
+
+use super::overflow::{Overflow, Replay};
+use super::{Fold, Table};
+
+/// A table that spills through the sort when it outgrows its share.
+pub struct Folder {
+    table: Table,
+    share: Share,
+    context: Context,
+    overflow: Option<Overflow>,
+}
+
+impl Folder {
+    /// Starts from `table`.
+    pub fn new(table: Table, share: Share, context: &Context) -> Folder {
+        Folder { table, share, context: context.clone(), overflow: None }
+    }
+
+    /// Adds a batch of rows or of state.
+    pub fn add(&mut self, batch: &RecordBatch) -> Result<()> {
+        self.table.add(batch)?;
+        if !self.table.is_full(self.share.bytes()) {
+            return Ok(());
+        }
+        let overflow = match &mut self.overflow {
+            Some(overflow) => overflow,
+            none => none.insert(Overflow::new(&self.table, &self.share, &self.context)?),
+        };
+        overflow.add(self.table.take()?)
+    }
+
+    /// The results of all that was added. The folder is then empty again.
+    pub fn finish(&mut self) -> Result<Results> {
+        let table = self.table.take()?;
+        Ok(Results(match self.overflow.take() {
+            None => Source::Table(Box::new(table), 0),
+            Some(overflow) => Source::Spilled(Box::new(overflow.replay(table)?)),
+        }))
+    }
+}
+
+/// The results of a [`Folder`], a batch at a time.
+pub struct Results(Source);
+
+enum Source {
+    Table(Box<Table>, usize),
+    Spilled(Box<Replay>),
+}
+
+impl Results {
+    /// The next batch.
+    pub fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        match &mut self.0 {
+            Source::Table(table, next) => table.slice(next).map(|groups| table.finish(&groups)).transpose(),
+            Source::Spilled(replay) => replay.next_batch(),
+        }
+    }
+}
+
+/// Gives the result of each of its lane's keys when the input ends.
+pub struct Reducer {
+    folder: Folder,
+    results: Option<Results>,
+    /// Without a key there is one group, even for no rows. It belongs to the first lane.
+    owes_a_row: bool,
+    groups: Counter,
+}
+
+impl Reducer {
+    /// The reducer of one `lane`.
+    pub fn new(fold: &Arc<Fold>, lane: usize, share: Share, context: &Context) -> Result<Reducer> {
+        let folder = Folder::new(Table::new(fold)?, share, context);
+        let owes_a_row = fold.keys == 0 && lane == 0;
+        Ok(Reducer { folder, results: None, owes_a_row, groups: context.counter(counter::REDUCE_GROUPS) })
+    }
+}
+
+impl Operator for Reducer {
+    fn push(&mut self, packet: Packet, _: &mut Outbox) -> Result<()> {
+        self.folder.add(&packet.batch)
+    }
+
+    fn end(&mut self, _: &mut Outbox) -> Result<()> {
+        if self.owes_a_row {
+            let empty = self.folder.table.fresh()?.export(&[0])?;
+            self.folder.add(&empty)?;
+        }
+        self.results = Some(self.folder.finish()?);
+        Ok(())
+    }
+
+    fn resume(&mut self, out: &mut Outbox) -> Result<Step> {
+        let Some(batch) = self.results.as_mut().map(Results::next_batch).transpose()?.flatten() else {
+            self.results = None;
+            return Ok(Step::Done);
+        };
+        self.groups.add(batch.num_rows());
+        out.send(Packet::new(batch));
+        Ok(Step::More)
+    }
+}

@@ -1,0 +1,195 @@
+//! Numbers the distinct values of one column, in the order in which they first appear.
+
+use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, DictionaryArray, UInt32Array};
+use arrow::buffer::NullBuffer;
+use arrow::compute::{cast, take};
+use arrow::datatypes::{DataType, Int32Type};
+use millrun_engine::Result;
+
+use super::interner::{Interner, Views, short_view};
+use super::{Form, as_bytes, canonical, from_bytes, from_words, to_bytes, to_words};
+
+const UNKNOWN: u32 = u32::MAX;
+/// Integers are looked up directly while their range is within this many times their number, or is small anyway.
+const SPREAD: u64 = 32;
+const SMALL_RANGE: u64 = 1 << 12;
+const MAX_RANGE: u64 = 1 << 22;
+
+/// Remembers numbers by a small index, to spare the hash table.
+#[derive(Default)]
+struct Direct {
+    numbers: Vec<u32>,
+}
+
+impl Direct {
+    /// Fills in the numbers that are known, and lists the other rows.
+    fn look_up(&self, indexes: impl Iterator<Item = u64>, nulls: Option<&NullBuffer>, numbers: &mut [u32]) -> Vec<u32> {
+        let mut highest = 0;
+        for (index, number) in indexes.zip(numbers.iter_mut()) {
+            *number = usize::try_from(index).ok().and_then(|index| self.numbers.get(index)).map_or(UNKNOWN, |n| *n);
+            highest = highest.max(*number);
+        }
+        if let Some(nulls) = nulls.filter(|nulls| nulls.null_count() > 0) {
+            (!nulls.inner()).set_indices().for_each(|row| numbers[row] = UNKNOWN);
+        } else if highest != UNKNOWN {
+            return Vec::new();
+        }
+        (0..numbers.len() as u32).filter(|&row| numbers[row as usize] == UNKNOWN).collect()
+    }
+
+    fn remember(&mut self, index: u64, number: u32) {
+        if let Some(slot) = usize::try_from(index).ok().and_then(|index| self.numbers.get_mut(index)) {
+            *slot = number;
+        }
+    }
+}
+
+/// Numbers keys by their bits or bytes.
+pub struct Numbering {
+    pub interner: Interner,
+    direct: Direct,
+    /// The integer at index 0 of `direct`.
+    base: i64,
+    /// The least and the greatest integer so far.
+    range: (i64, i64),
+}
+
+impl Numbering {
+    pub fn new() -> Numbering {
+        Numbering { interner: Interner::new(), direct: Direct::default(), base: 0, range: (i64::MAX, i64::MIN) }
+    }
+
+    pub fn memory(&self) -> usize {
+        self.interner.memory() + self.direct.numbers.capacity() * size_of::<u32>()
+    }
+
+    pub fn words(&mut self, words: &[u64], nulls: Option<&NullBuffer>, numbers: &mut [u32]) {
+        if self.direct.numbers.is_empty() {
+            let views: Vec<u128> = words.iter().map(|&word| short_view(word.into())).collect();
+            self.interner.intern(Views { views: &views, buffers: &[], nulls }, numbers);
+            return self.fit_direct(words.iter().copied());
+        }
+        let base = self.base as u64;
+        let missed = self.direct.look_up(words.iter().map(|word| word.wrapping_sub(base)), nulls, numbers);
+        if missed.is_empty() {
+            return;
+        }
+        let views: Vec<u128> = missed.iter().map(|&row| short_view(words[row as usize].into())).collect();
+        let is_valid = |row: &u32| nulls.is_none_or(|nulls| nulls.is_valid(*row as usize));
+        let missed_nulls = nulls.map(|_| missed.iter().map(is_valid).collect::<NullBuffer>());
+        let keys = Views { views: &views, buffers: &[], nulls: missed_nulls.as_ref() };
+        self.intern_missed(keys, &missed, numbers, |row| words[row].wrapping_sub(base));
+        self.fit_direct(missed.iter().filter(|row| is_valid(row)).map(|&row| words[row as usize]));
+    }
+
+    fn intern_missed(&mut self, keys: Views<'_>, missed: &[u32], numbers: &mut [u32], index: impl Fn(usize) -> u64) {
+        let mut found = vec![0; missed.len()];
+        self.interner.intern(keys, &mut found);
+        for (at, (&row, number)) in missed.iter().zip(found).enumerate() {
+            numbers[row as usize] = number;
+            if keys.nulls.is_none_or(|nulls| nulls.is_valid(at)) {
+                self.direct.remember(index(row as usize), number);
+            }
+        }
+    }
+
+    /// Sizes the direct table for the integers so far, or gives it up if they are too far apart.
+    fn fit_direct(&mut self, words: impl Iterator<Item = u64>) {
+        if self.range.0 < self.range.1 && self.range.1.abs_diff(self.range.0) > MAX_RANGE {
+            return;
+        }
+        self.range = words.fold(self.range, |(low, high), word| (low.min(word as i64), high.max(word as i64)));
+        let (low, high) = self.range;
+        let covers = |value: i64| (value.wrapping_sub(self.base) as u64) < self.direct.numbers.len() as u64;
+        if low > high || covers(low) && covers(high) {
+            return;
+        }
+        let span = high.abs_diff(low);
+        self.direct = Direct::default();
+        if span <= (self.interner.len() as u64 * SPREAD).clamp(SMALL_RANGE, MAX_RANGE) {
+            // The margin lets a drifting range grow for a while before the table starts afresh.
+            let margin = span / 4 + 16;
+            self.base = low.wrapping_sub(margin as i64);
+            self.direct.numbers = vec![UNKNOWN; (span + 2 * margin) as usize];
+        }
+    }
+
+    pub fn bytes(&mut self, bytes: &BinaryViewArray, numbers: &mut [u32]) {
+        self.interner.intern(views_of(bytes), numbers);
+    }
+}
+
+fn views_of(bytes: &BinaryViewArray) -> Views<'_> {
+    Views { views: bytes.views(), buffers: bytes.data_buffers(), nulls: bytes.nulls() }
+}
+
+pub struct Coder {
+    data_type: DataType,
+    form: Form,
+    numbering: Numbering,
+    /// The dictionary whose codes index the direct table.
+    dictionary: Option<ArrayRef>,
+}
+
+impl Coder {
+    pub fn new(data_type: &DataType) -> Result<Coder> {
+        Ok(Coder {
+            data_type: data_type.clone(),
+            form: Form::of(data_type)?,
+            numbering: Numbering::new(),
+            dictionary: None,
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.numbering.interner.len()
+    }
+
+    pub fn memory(&self) -> usize {
+        self.numbering.memory()
+    }
+
+    pub fn encode(&mut self, column: &ArrayRef, numbers: &mut [u32]) -> Result<()> {
+        if let (Some(codes), Form::Bytes(None)) = (column.as_dictionary_opt::<Int32Type>(), &self.form) {
+            return self.encode_dictionary(codes, numbers);
+        }
+        let column = canonical(column)?;
+        match &self.form {
+            Form::Words { width } => self.numbering.words(&to_words(&column, *width), column.nulls(), numbers),
+            Form::Bytes(converter) => self.numbering.bytes(&to_bytes(&column, converter.as_ref())?, numbers),
+        }
+        Ok(())
+    }
+
+    fn encode_dictionary(&mut self, column: &DictionaryArray<Int32Type>, numbers: &mut [u32]) -> Result<()> {
+        let values = column.values();
+        if !self.dictionary.as_ref().is_some_and(|known| known.to_data().ptr_eq(&values.to_data())) {
+            self.dictionary = Some(values.clone());
+            self.numbering.direct.numbers = vec![UNKNOWN; values.len()];
+        }
+        let codes = column.keys().values();
+        let missed = self.numbering.direct.look_up(codes.iter().map(|&code| code as u64), column.nulls(), numbers);
+        if !missed.is_empty() {
+            let missed = UInt32Array::from(missed);
+            let bytes = as_bytes(&cast(&take(values, &take(column.keys(), &missed, None)?, None)?, &self.data_type)?);
+            self.numbering.intern_missed(views_of(&bytes), missed.values(), numbers, |row| codes[row] as u64);
+        }
+        Ok(())
+    }
+
+    pub fn decode(&self, numbers: &[u32]) -> Result<ArrayRef> {
+        let interner = &self.numbering.interner;
+        match &self.form {
+            Form::Words { width } => {
+                let words = numbers.iter().map(|&number| interner.short_bits(number) as u64).collect();
+                from_words(words, interner.nulls(numbers), &self.data_type, *width)
+            }
+            // SAFETY: the interner gives back whole values of this column.
+            Form::Bytes(None) => Ok(unsafe { from_bytes(interner.bytes(numbers), &self.data_type) }),
+            Form::Bytes(Some(converter)) => {
+                let (bytes, parser) = (interner.bytes(numbers), converter.parser());
+                Ok(converter.convert_rows((0..bytes.len()).map(|row| parser.parse(bytes.value(row))))?.remove(0))
+            }
+        }
+    }
+}

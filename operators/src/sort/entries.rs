@@ -1,0 +1,126 @@
+//! Sorts rows by their keys, seven bytes at a time, as integers.
+
+/// A row, and a piece of its key: seven bytes, then how many bytes were left, up to eight.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Entry {
+    piece: u64,
+    pub source: u32,
+    pub row: u32,
+}
+
+const PIECE: usize = 7;
+/// Up to this many rows are sorted by comparing their whole keys.
+const FEW: usize = 4;
+/// From this many rows, a counting pass beats comparisons.
+const MANY: usize = 64;
+const MAX_RADIX_BITS: u32 = 11;
+
+impl Entry {
+    pub fn new(source: usize, row: usize) -> Entry {
+        Entry { piece: 0, source: source as u32, row: row as u32 }
+    }
+}
+
+#[inline(always)]
+fn piece(key: &[u8], depth: usize) -> u64 {
+    let rest = &key[depth..];
+    if let Some(bytes) = rest.first_chunk() {
+        return u64::from_be_bytes(*bytes) & !0xff | 8;
+    }
+    let bytes = match key.last_chunk() {
+        Some(last) => u64::from_be_bytes(*last).checked_shl(8 * (8 - rest.len() as u32)).unwrap_or(0),
+        None => rest.iter().enumerate().fold(0, |word, (index, &byte)| word | u64::from(byte) << (56 - 8 * index)),
+    };
+    bytes | rest.len() as u64
+}
+
+/// Sorts `entries` by `key`. Equal keys come in no fixed order.
+pub(super) fn sort<'a>(entries: &mut [Entry], key: impl Fn(&Entry) -> &'a [u8]) {
+    let mut scratch = Vec::new();
+    let mut pending = vec![(0..entries.len(), 0)];
+    while let Some((range, depth)) = pending.pop() {
+        let group = &mut entries[range.clone()];
+        if group.len() <= FEW {
+            group.sort_unstable_by(|a, b| key(a)[depth..].cmp(&key(b)[depth..]));
+            continue;
+        }
+        let depth = depth + shared_len(group.iter().map(|entry| &key(entry)[depth..]));
+        group.iter_mut().for_each(|entry| entry.piece = piece(key(entry), depth));
+        sort_pieces(group, &mut scratch);
+        let mut start = range.start;
+        for tied in group.chunk_by(|a, b| a.piece == b.piece) {
+            if tied.len() > 1 && tied[0].piece as u8 as usize > PIECE {
+                pending.push((start..start + tied.len(), depth + PIECE));
+            }
+            start += tied.len();
+        }
+    }
+}
+
+/// The length of the prefix that all `keys` share.
+fn shared_len<'a>(mut keys: impl Iterator<Item = &'a [u8]>) -> usize {
+    let mut shared = keys.next().unwrap_or_default();
+    for key in keys {
+        let same = match shared {
+            [] => break,
+            [only] => key.first() == Some(only),
+            _ => key.starts_with(shared),
+        };
+        if !same {
+            shared = &shared[..shared.iter().zip(key).take_while(|(a, b)| a == b).count()];
+        }
+    }
+    shared.len()
+}
+
+/// A radix sort from the highest bit that differs, down to buckets that are small enough to compare.
+fn sort_pieces(entries: &mut [Entry], scratch: &mut Vec<Entry>) {
+    if entries.len() < MANY {
+        return entries.sort_unstable_by_key(|entry| entry.piece);
+    }
+    if entries.is_sorted_by_key(|entry| entry.piece) {
+        return;
+    }
+    let differing = entries.iter().fold(0, |bits, entry| bits | entry.piece ^ entries[0].piece);
+    let bits = entries.len().ilog2().min(MAX_RADIX_BITS);
+    let shift = (u64::BITS - differing.leading_zeros()).saturating_sub(bits);
+    let bucket = |entry: &Entry| (entry.piece >> shift) as usize & ((1 << bits) - 1);
+
+    let mut ends = vec![0_u32; 1 << bits];
+    entries.iter().for_each(|entry| ends[bucket(entry)] += 1);
+    ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+    scratch.clear();
+    scratch.extend_from_slice(entries);
+    for entry in scratch.iter() {
+        let end = &mut ends[bucket(entry)];
+        entries[*end as usize] = *entry;
+        *end += 1;
+    }
+    let mut start = 0;
+    for end in ends.into_iter().map(|end| end as usize) {
+        if end - start > 1 {
+            sort_pieces(&mut entries[start..end], scratch);
+        }
+        start = end;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_come_in_byte_order() {
+        let mut random = fastrand::Rng::with_seed(5);
+        for _ in 0..60 {
+            let (shared, longest, letters) = (random.usize(..20), random.usize(1..30), [1, 3, 255][random.usize(..3)]);
+            let mut keys = vec![vec![7; shared]; random.usize(..2000)];
+            keys.iter_mut().for_each(|key| key.extend((0..random.usize(..longest)).map(|_| random.u8(..=letters))));
+            let mut entries: Vec<Entry> = (0..keys.len()).map(|row| Entry::new(0, row)).collect();
+            sort(&mut entries, |entry| &keys[entry.row as usize]);
+            let sorted: Vec<_> = entries.iter().map(|entry| keys[entry.row as usize].clone()).collect();
+            keys.sort();
+            assert_eq!(sorted, keys);
+        }
+    }
+}

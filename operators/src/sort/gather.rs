@@ -1,0 +1,112 @@
+//! Copies chosen rows of many batches into one, which pins none of their buffers.
+
+use arrow::array::{Array, ArrayData, ArrayRef, BinaryViewArray, RecordBatch, make_array};
+use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
+use arrow::compute::interleave;
+use arrow::datatypes::{ArrowNativeType, DataType, SchemaRef};
+use millrun_engine::Result;
+
+use super::entries::Entry;
+use crate::batch::{make_batch, unpin};
+use crate::cpu::prefetch;
+use crate::keys::{as_bytes, from_bytes};
+
+/// One column of every source, cast once to the form in which it is copied.
+enum Values {
+    Four(Vec<ScalarBuffer<u32>>),
+    Eight(Vec<ScalarBuffer<u64>>),
+    Sixteen(Vec<ScalarBuffer<i128>>),
+    Views(Vec<BinaryViewArray>),
+    Other,
+}
+
+pub(super) struct Gatherer {
+    schema: SchemaRef,
+    columns: Vec<(Vec<ArrayRef>, Values)>,
+}
+
+impl Gatherer {
+    /// Gathers the leading columns of `sources` that `schema` has.
+    pub fn new<'a>(schema: SchemaRef, sources: impl Iterator<Item = &'a RecordBatch> + Clone) -> Gatherer {
+        fn typed<T: ArrowNativeType>(arrays: &[ArrayRef]) -> Vec<ScalarBuffer<T>> {
+            let values = |data: ArrayData| ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len());
+            arrays.iter().map(|array| values(array.to_data())).collect()
+        }
+        let columns = schema.fields().iter().enumerate().map(|(index, field)| {
+            let arrays: Vec<ArrayRef> = sources.clone().map(|batch| batch.column(index).clone()).collect();
+            let values = match (field.data_type(), field.data_type().primitive_width()) {
+                (DataType::Utf8View | DataType::BinaryView, _) => Values::Views(arrays.iter().map(as_bytes).collect()),
+                (DataType::Decimal128(..), _) => Values::Sixteen(typed(&arrays)),
+                (DataType::Interval(_), _) => Values::Other,
+                (_, Some(4)) => Values::Four(typed(&arrays)),
+                (_, Some(8)) => Values::Eight(typed(&arrays)),
+                _ => Values::Other,
+            };
+            (arrays, values)
+        });
+        Gatherer { columns: columns.collect(), schema }
+    }
+
+    pub fn gather(&self, rows: &[Entry]) -> Result<RecordBatch> {
+        let columns = self.columns.iter().zip(self.schema.fields()).map(|((arrays, values), field)| {
+            let fixed = |values: Buffer| {
+                let builder = ArrayData::builder(field.data_type().clone()).len(rows.len());
+                Ok(make_array(builder.nulls(nulls(arrays, rows)).add_buffer(values).build()?))
+            };
+            match values {
+                Values::Four(sources) => fixed(pick(sources, rows).into()),
+                Values::Eight(sources) => fixed(pick(sources, rows).into()),
+                Values::Sixteen(sources) => fixed(pick(sources, rows).into()),
+                Values::Views(sources) => {
+                    // SAFETY: these are whole values of columns of that type.
+                    Ok(unsafe { from_bytes(strings(sources, rows, nulls(arrays, rows)), field.data_type()) })
+                }
+                Values::Other => {
+                    let arrays: Vec<&dyn Array> = arrays.iter().map(AsRef::as_ref).collect();
+                    let rows: Vec<_> = rows.iter().map(|entry| (entry.source as usize, entry.row as usize)).collect();
+                    unpin(interleave(&arrays, &rows)?)
+                }
+            }
+        });
+        make_batch(self.schema.clone(), columns.collect::<Result<_>>()?, rows.len())
+    }
+}
+
+fn pick<T: ArrowNativeType>(sources: &[ScalarBuffer<T>], rows: &[Entry]) -> Vec<T> {
+    rows.iter().map(|entry| sources[entry.source as usize][entry.row as usize]).collect()
+}
+
+fn nulls(sources: &[ArrayRef], rows: &[Entry]) -> Option<NullBuffer> {
+    let nulls: Vec<_> = sources.iter().map(|source| source.nulls().filter(|nulls| nulls.null_count() > 0)).collect();
+    let is_valid = |entry: Entry| nulls[entry.source as usize].is_none_or(|nulls| nulls.is_valid(entry.row as usize));
+    nulls.iter().any(Option::is_some).then(|| BooleanBuffer::collect_bool(rows.len(), |at| is_valid(rows[at])).into())
+}
+
+fn strings(sources: &[BinaryViewArray], rows: &[Entry], nulls: Option<NullBuffer>) -> BinaryViewArray {
+    const AHEAD: usize = 16;
+    let mut views: Vec<u128> =
+        rows.iter().map(|entry| sources[entry.source as usize].views()[entry.row as usize]).collect();
+    let long_bytes = |entry: &Entry, view: u128| {
+        let buffers = sources[entry.source as usize].data_buffers();
+        (view as u32 > 12)
+            .then(|| &buffers[(view >> 64) as u32 as usize][(view >> 96) as usize..][..view as u32 as usize])
+    };
+    let total = views.iter().map(|&view| view as u32 as usize).filter(|&len| len > 12).sum();
+    let mut data = Vec::with_capacity(total);
+    if total > 0 {
+        for (at, entry) in rows.iter().enumerate() {
+            if let Some(next) = rows.get(at + AHEAD).and_then(|entry| long_bytes(entry, views[at + AHEAD])) {
+                [0, next.len() / 2, next.len() - 1]
+                    .into_iter()
+                    .for_each(|byte| prefetch(next.as_ptr().wrapping_add(byte)));
+            }
+            if let Some(bytes) = long_bytes(entry, views[at]) {
+                views[at] = u128::from(views[at] as u64) | (data.len() as u128) << 96;
+                data.extend_from_slice(bytes);
+            }
+        }
+    }
+    // SAFETY: each view was valid, and a long one now points at its own bytes in `data`, the only buffer. A sorter's
+    // batches stay far below the 4 GiB that an offset can reach.
+    unsafe { BinaryViewArray::new_unchecked(views.into(), vec![Buffer::from_vec(data)].into(), nulls) }
+}

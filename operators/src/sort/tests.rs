@@ -1,0 +1,71 @@
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, StringViewArray, UInt64Array};
+use arrow::compute::SortOptions;
+use arrow::datatypes::{Int64Type, UInt64Type};
+use millrun_engine::{Context, Settings, Share, counter};
+
+use super::*;
+
+type Row = (Option<i64>, String, u64);
+
+fn batch_of(rows: &[Row]) -> RecordBatch {
+    let columns: [(_, ArrayRef, _); 3] = [
+        ("number", Arc::new(Int64Array::from_iter(rows.iter().map(|row| row.0))), true),
+        ("text", Arc::new(StringViewArray::from_iter_values(rows.iter().map(|row| &row.1))), false),
+        ("position", Arc::new(UInt64Array::from_iter_values(rows.iter().map(|row| row.2))), false),
+    ];
+    RecordBatch::try_from_iter_with_nullable(columns).unwrap()
+}
+
+fn sort(rows: &[Row], plan: SortPlan, memory: usize, context: &Context) -> Vec<Row> {
+    let mut trim = plan.trim();
+    let mut sorter = Sorter::new(plan, Share::fixed(memory), context).unwrap();
+    rows.chunks(97).for_each(|rows| sorter.push(batch_of(rows)).unwrap());
+    let (mut cursor, mut sorted) = (sorter.take_cursor().unwrap(), Vec::new());
+    while let Some(batch) = cursor.next_batch().unwrap() {
+        let batch = trim.apply(batch).unwrap();
+        batch.column(1).to_data().validate_full().unwrap();
+        let numbers = batch.column(0).as_primitive::<Int64Type>().iter();
+        let texts = batch.column(1).as_string_view().iter().map(|text| text.unwrap().to_string());
+        let positions = batch.column(2).as_primitive::<UInt64Type>().values();
+        sorted.extend(numbers.zip(texts).zip(positions).map(|((number, text), position)| (number, text, *position)));
+    }
+    sorted
+}
+
+#[test]
+fn the_order_does_not_depend_on_memory() {
+    let mut random = fastrand::Rng::with_seed(11);
+    let context = Context::new(&Settings::default()).unwrap();
+    for round in 0..24 {
+        let range = [2, 50, 1 << 40][round % 3];
+        let rows: Vec<Row> = (0..random.u64(..2500))
+            .map(|position| {
+                let number = (random.u8(..) > 20).then(|| random.i64(-range..range));
+                (number, random.i64(..range).rem_euclid(range).to_string().repeat(random.usize(1..4)), position)
+            })
+            .collect();
+        let memory = [20_000, 100_000, 1 << 30][random.usize(..3)];
+        let schema = batch_of(&[]).schema();
+
+        let descending = SortOptions { descending: true, nulls_first: false };
+        let mut plan = SortPlan::new(schema.clone(), vec![(0, descending), (2, ASCENDING)]);
+        let mut expected = rows.clone();
+        expected.sort_by_key(|row| std::cmp::Reverse(row.0));
+        if random.bool() {
+            plan.unique = Some(vec![0]);
+            expected.dedup_by_key(|row| row.0);
+        }
+        plan.limit = random.bool().then(|| random.usize(..300));
+        expected.truncate(plan.limit.unwrap_or(usize::MAX));
+        assert_eq!(sort(&rows, plan, memory, &context), expected);
+
+        // Without positions, one key can fill many blocks of many runs.
+        let mut by_text = sort(&rows, SortPlan::new(schema, vec![(1, ASCENDING)]), memory, &context);
+        assert!(by_text.is_sorted_by_key(|row| row.1.clone()));
+        by_text.sort_by_key(|row| row.2);
+        assert_eq!(by_text, rows);
+    }
+    assert!(context.counter(counter::SPILLED_BYTES).get() > 0);
+}

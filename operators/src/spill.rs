@@ -1,0 +1,128 @@
+//! Batches that are kept in memory or, failing that, in a temporary file.
+//!
+//! A spill file is a series of small Parquet files, one for each batch, each after a label of its owner's choice. No
+//! footer stays in memory, and any batch can be read alone, from any thread.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use bytes::Bytes;
+use millrun_engine::{Context, Error, Result, counter};
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::errors::ParquetError;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+
+struct SpillFile {
+    file: File,
+    context: Context,
+}
+
+/// One stored batch and its label.
+pub(crate) enum Block {
+    Kept(Box<(Box<[u8]>, RecordBatch)>),
+    Spilled(Spilled),
+}
+
+pub(crate) struct Spilled {
+    file: Arc<SpillFile>,
+    schema: SchemaRef,
+    offset: u64,
+    label_len: u32,
+    data_len: usize,
+}
+
+impl Spilled {
+    fn read(&self, skip: u32, len: usize) -> Result<Vec<u8>> {
+        let SpillFile { file, context } = &*self.file;
+        let mut bytes = vec![0; len];
+        file.read_exact_at(&mut bytes, self.offset + u64::from(skip)).map_err(|cause| context.temp_error(cause))?;
+        Ok(bytes)
+    }
+}
+
+impl Block {
+    pub fn kept(label: &[u8], batch: RecordBatch) -> Block {
+        Block::Kept(Box::new((label.into(), batch)))
+    }
+
+    pub fn label(&self) -> Result<Box<[u8]>> {
+        match self {
+            Block::Kept(kept) => Ok(kept.0.clone()),
+            Block::Spilled(spilled) => Ok(spilled.read(0, spilled.label_len as usize)?.into()),
+        }
+    }
+
+    pub fn load(&self) -> Result<RecordBatch> {
+        let spilled = match self {
+            Block::Kept(kept) => return Ok(kept.1.clone()),
+            Block::Spilled(spilled) => spilled,
+        };
+        let bytes = Bytes::from(spilled.read(spilled.label_len, spilled.data_len)?);
+        let options = ArrowReaderOptions::new().with_schema(spilled.schema.clone());
+        let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(bytes, options).map_err(parquet_error)?;
+        let rows = builder.metadata().file_metadata().num_rows() as usize;
+        let batch = builder.with_batch_size(rows).build().map_err(parquet_error)?.next().transpose()?;
+        let columns = batch.map(|batch| batch.columns().to_vec()).unwrap_or_default();
+        Ok(RecordBatch::try_new(spilled.schema.clone(), columns)?)
+    }
+}
+
+/// Appends blocks to a file, which it makes when it first needs one. The file goes when its last block does.
+pub(crate) struct Spiller {
+    context: Context,
+    file: Option<(Arc<SpillFile>, u64)>,
+    buffer: Vec<u8>,
+}
+
+impl Spiller {
+    pub fn new(context: &Context) -> Spiller {
+        Spiller { context: context.clone(), file: None, buffer: Vec::new() }
+    }
+
+    /// Leaves the present file to its blocks, so that its space comes back once they are done with.
+    pub fn start_new_file(&mut self) {
+        self.file = None;
+    }
+
+    /// Writes `batch`, which must have rows.
+    pub fn write(&mut self, label: &[u8], batch: &RecordBatch) -> Result<Block> {
+        self.context.check_cancelled()?;
+        self.buffer.clear();
+        self.buffer.extend_from_slice(label);
+        encode(batch, &mut self.buffer).map_err(parquet_error)?;
+        let (file, end) = match &mut self.file {
+            Some(open) => open,
+            none => {
+                none.insert((Arc::new(SpillFile { file: self.context.temp_file()?, context: self.context.clone() }), 0))
+            }
+        };
+        file.file.write_all_at(&self.buffer, *end).map_err(|cause| self.context.temp_error(cause))?;
+        self.context.counter(counter::SPILLED_BYTES).add(self.buffer.len());
+        let offset = std::mem::replace(end, *end + self.buffer.len() as u64);
+        let (label_len, data_len) = (label.len() as u32, self.buffer.len() - label.len());
+        Ok(Block::Spilled(Spilled { file: file.clone(), schema: batch.schema(), offset, label_len, data_len }))
+    }
+}
+
+/// A spill is read once, soon, and whole, so everything that helps a later reader would only cost time.
+fn encode(batch: &RecordBatch, buffer: &mut Vec<u8>) -> Result<(), ParquetError> {
+    let properties = WriterProperties::builder()
+        .set_dictionary_enabled(false)
+        .set_statistics_enabled(EnabledStatistics::None)
+        .set_offset_index_disabled(true)
+        .set_write_batch_size(crate::BATCH_ROWS)
+        .build();
+    let options = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
+    let mut writer = ArrowWriter::try_new_with_options(buffer, batch.schema(), options)?;
+    writer.write(batch)?;
+    writer.close().map(drop)
+}
+
+fn parquet_error(error: ParquetError) -> Error {
+    Error::Data(format!("spilling to Parquet: {error}"))
+}
