@@ -21,17 +21,17 @@ const RANK_BITS: u32 = 6;
 const RANK_MASK: u32 = (1 << RANK_BITS) - 1;
 /// The low bits of a hash, which give its rank. A token keeps the others.
 const RANKED_BITS: u32 = 32 + RANK_BITS;
-const MOST_INLINE_TOKENS: usize = 5;
+const INLINE_SLOTS: usize = 4;
 /// Up to here tokens are kept and counted, which is all but exact. They take fewer bytes than registers do,
 /// and that tells the two apart in exported state.
-const MOST_TOKENS: usize = 1024;
+const MOST_TOKENS: usize = 768;
 
 pub(super) struct ApproxCountDistinct;
 
 impl Aggregate for ApproxCountDistinct {
     fn accumulator(&self, arguments: &[DataType]) -> Result<Box<dyn Accumulator>> {
         let codec = equality_codec("approx_count_distinct", arguments)?;
-        Ok(Box::new(Sketches { codec, slots: Slots::new(Sketch::Few(0, [0; MOST_INLINE_TOKENS])), heap: 0 }))
+        Ok(Box::new(Sketches { codec, slots: Slots::new(Sketch::Few(0, [0; INLINE_SLOTS])), heap: 0 }))
     }
 }
 
@@ -59,17 +59,28 @@ fn hash_bytes(bytes: &[u8]) -> u64 {
     mix(hash ^ rest.iter().fold(0, |word, &byte| word << 8 | u64::from(byte)))
 }
 
-/// The top bits of `hash`, which start with its register's index, followed by its rank.
+/// The top bits of `hash`, which start with its register's index, followed by its rank. It is never 0.
 fn token(hash: u64) -> u32 {
     ((hash >> RANKED_BITS) as u32) << RANK_BITS | (hash.trailing_zeros().min(RANKED_BITS) + 1)
 }
 
+/// A small sketch is a count and a hash set of tokens, in which 0 is a free slot. At most three slots in four are used.
 #[derive(Clone)]
 enum Sketch {
-    Few(u8, [u32; MOST_INLINE_TOKENS]),
-    /// In ascending order.
-    Many(Vec<u32>),
+    Few(u16, [u32; INLINE_SLOTS]),
+    Many(u16, Box<[u32]>),
     Registers(Box<[u8; REGISTERS]>),
+}
+
+/// The slot that holds `token`, or the free one where it belongs.
+#[inline]
+fn slot_of(slots: &mut [u32], token: u32) -> &mut u32 {
+    let mask = slots.len() - 1;
+    let mut index = (token >> RANK_BITS) as usize & mask;
+    while slots[index] != token && slots[index] != 0 {
+        index = (index + 1) & mask;
+    }
+    &mut slots[index]
 }
 
 fn raise(registers: &mut [u8; REGISTERS], token: u32) {
@@ -78,18 +89,19 @@ fn raise(registers: &mut [u8; REGISTERS], token: u32) {
 }
 
 impl Sketch {
-    fn tokens(&self) -> &[u32] {
-        match self {
-            Sketch::Few(length, tokens) => &tokens[..usize::from(*length)],
-            Sketch::Many(tokens) => tokens,
+    fn tokens(&self) -> impl Iterator<Item = u32> {
+        let slots: &[u32] = match self {
+            Sketch::Few(_, slots) => slots,
+            Sketch::Many(_, slots) => slots,
             Sketch::Registers(_) => &[],
-        }
+        };
+        slots.iter().copied().filter(|&token| token != 0)
     }
 
     fn heap(&self) -> usize {
         match self {
             Sketch::Few(..) => 0,
-            Sketch::Many(tokens) => tokens.capacity() * size_of::<u32>(),
+            Sketch::Many(_, slots) => size_of_val(&**slots),
             Sketch::Registers(_) => REGISTERS,
         }
     }
@@ -97,31 +109,29 @@ impl Sketch {
     /// Adds `token`, and to `heap` the bytes that this takes.
     #[inline]
     fn insert(&mut self, token: u32, heap: &mut usize) {
-        if let Sketch::Registers(registers) = self {
-            raise(registers, token);
-        } else if let Err(index) = self.tokens().binary_search(&token) {
+        let (count, slots): (_, &mut [u32]) = match self {
+            Sketch::Few(count, slots) => (count, slots),
+            Sketch::Many(count, slots) => (count, slots),
+            Sketch::Registers(registers) => return raise(registers, token),
+        };
+        let size = slots.len();
+        *count += u16::from(std::mem::replace(slot_of(slots, token), token) != token);
+        let count = *count;
+        if usize::from(count) > size / 4 * 3 {
             *heap -= self.heap();
-            self.insert_at(index, token);
+            self.grow(count, size * 4);
             *heap += self.heap();
         }
     }
 
-    fn insert_at(&mut self, index: usize, token: u32) {
-        match self {
-            Sketch::Few(length, tokens) if usize::from(*length) < MOST_INLINE_TOKENS => {
-                tokens.copy_within(index..usize::from(*length), index + 1);
-                tokens[index] = token;
-                *length += 1;
-            }
-            Sketch::Few(_, tokens) => {
-                let mut many = Vec::with_capacity(16);
-                many.extend_from_slice(tokens);
-                many.insert(index, token);
-                *self = Sketch::Many(many);
-            }
-            Sketch::Many(tokens) if tokens.len() < MOST_TOKENS => tokens.insert(index, token),
-            _ => self.change_registers(|registers| raise(registers, token)),
+    #[cold]
+    fn grow(&mut self, count: u16, size: usize) {
+        if usize::from(count) > MOST_TOKENS {
+            return self.change_registers(|_| {});
         }
+        let mut slots = vec![0; size];
+        self.tokens().for_each(|token| *slot_of(&mut slots, token) = token);
+        *self = Sketch::Many(count, slots.into());
     }
 
     /// Turns the tokens, if it still has those, into registers, and applies `change`.
@@ -130,7 +140,7 @@ impl Sketch {
             return change(registers);
         }
         let mut registers = Box::new([0; REGISTERS]);
-        self.tokens().iter().for_each(|&token| raise(&mut registers, token));
+        self.tokens().for_each(|token| raise(&mut registers, token));
         change(&mut registers);
         *self = Sketch::Registers(registers);
     }
@@ -146,7 +156,10 @@ impl Sketch {
 
     /// For registers this is Otmar Ertl's improved estimator, which needs no table of biases.
     fn estimate(&self) -> i64 {
-        let Sketch::Registers(registers) = self else { return self.tokens().len() as i64 };
+        let registers = match self {
+            Sketch::Few(count, _) | Sketch::Many(count, _) => return i64::from(*count),
+            Sketch::Registers(registers) => registers,
+        };
         let mut histogram = [0_u32; 1 << RANK_BITS];
         registers.iter().for_each(|&rank| histogram[usize::from(rank) & RANK_MASK as usize] += 1);
         let size = REGISTERS as f64;
@@ -215,7 +228,7 @@ impl Accumulator for Sketches {
                 state.append_value(&registers[..]);
             } else {
                 bytes.clear();
-                bytes.extend(sketch.tokens().iter().flat_map(|token| token.to_le_bytes()));
+                bytes.extend(sketch.tokens().flat_map(u32::to_le_bytes));
                 state.append_value(&bytes);
             }
         }

@@ -196,7 +196,7 @@ fn variance_is_stable_far_from_zero_and_after_an_outlier() {
 
 #[test]
 fn approximate_counts_are_close_and_the_same_after_merges() {
-    for count in [1_000, 1_025, 5_000, 20_000, 60_000] {
+    for count in [768, 769, 5_000, 20_000, 60_000] {
         let ids = ints((0..count).map(|index| (1 << 60) + index));
         for column in [cast(&ids, &Utf8View).unwrap(), ids, floats((0..count).map(|index| index as f64 / 4.0))] {
             let estimate: f64 = text("approx_count_distinct(x)", &column).parse().unwrap();
@@ -206,7 +206,7 @@ fn approximate_counts_are_close_and_the_same_after_merges() {
     let function = parse("approx_count_distinct(x)").unwrap().0;
     let [mut narrow, mut wide] = [Int64, Float64].map(|argument| function.accumulator(&[argument]).unwrap());
     narrow.update(&[0; 5000], 1, &[ints(0..5000)]).unwrap();
-    wide.update(&[0; 900], 1, &[floats((0..900).map(f64::from))]).unwrap();
+    wide.update(&[0; 500], 1, &[floats((0..500).map(f64::from))]).unwrap();
     merge_into(&mut *wide, &[0], 1, &narrow.export(&[0]).unwrap()).unwrap();
     assert_eq!(&wide.finish(&[0]).unwrap(), &narrow.finish(&[0]).unwrap());
 }
