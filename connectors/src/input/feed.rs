@@ -1,14 +1,17 @@
 //! A thread that reads what may block or can't be split, and hands its chunks to the lanes.
 
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, TryRecvError, sync_channel};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
-use millrun_engine::{Error, IoContext, Result};
+use millrun_engine::{Context, Error, IoContext, Result};
 use parking_lot::Mutex;
 
 /// The items that a thread may read ahead.
 const QUEUE_LENGTH: usize = 8;
+
+const MOMENT: Duration = Duration::from_millis(50);
 
 /// The lanes that wait for any feed.
 #[derive(Clone, Default)]
@@ -66,9 +69,34 @@ impl<T: Send + 'static> Feed<T> {
         match self.0.try_recv() {
             Ok(item) => item.transpose().map(Poll::Ready),
             Err(TryRecvError::Empty) => Ok(Poll::Pending),
-            Err(TryRecvError::Disconnected) => {
-                Err(Error::Panic { actor: "source".into(), message: "a reader thread ended early".into() })
-            }
+            Err(TryRecvError::Disconnected) => Err(ended_early()),
+        }
+    }
+
+    /// As [`Feed::poll`], but it waits for a moment. It fails if the job is cancelled.
+    pub fn wait(&self, context: &Context) -> Result<Poll<Option<T>>> {
+        context.check_cancelled()?;
+        match self.0.recv_timeout(MOMENT) {
+            Ok(item) => item.transpose().map(Poll::Ready),
+            Err(RecvTimeoutError::Timeout) => Ok(Poll::Pending),
+            Err(RecvTimeoutError::Disconnected) => Err(ended_early()),
+        }
+    }
+}
+
+fn ended_early() -> Error {
+    Error::Panic { actor: "source".into(), message: "a reader thread ended early".into() }
+}
+
+/// Runs `work`, which may block without end, so that cancelling the job need not wait for it.
+pub(super) fn interruptible<T: Send + 'static>(
+    context: &Context,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let feed = Feed::start(std::iter::once_with(work), &Waiters::default())?;
+    loop {
+        if let Poll::Ready(result) = feed.wait(context)? {
+            return result.ok_or_else(ended_early);
         }
     }
 }

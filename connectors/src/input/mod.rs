@@ -3,14 +3,19 @@
 //! An [`Input`] describes what to read, and opens into a [`Dataset`], which adds two stages to a graph. The source
 //! only cuts text into chunks of whole records; the next actor of the same lane decodes each while it is in cache.
 
+mod assemble;
+mod columnar;
 mod cut;
 mod dataset;
+mod decode;
 mod entry;
 mod feed;
 mod lines;
 mod listing;
 mod pipe;
+mod plan;
 mod positioned;
+mod prune;
 mod scan;
 mod source;
 #[cfg(test)]

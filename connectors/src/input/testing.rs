@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use millrun_engine::{Context, Demand, Graph, Packet, Result, Route, Settings, Sink, Stage};
+use millrun_engine::{Context, Demand, Graph, Packet, Result, Route, Settings, Sink, Stage, Usage};
 use parking_lot::Mutex;
 
-use super::Dataset;
+use super::{Dataset, Input};
 
 /// A temporary folder of files.
 pub(super) struct Folder(tempfile::TempDir);
@@ -64,6 +64,17 @@ pub(super) fn collect(dataset: &mut Dataset, demand: &Demand, context: &Context)
     let packets: Vec<Packet> = std::mem::take(&mut packets.lock());
     assert!(packets.iter().all(|packet| packet.batch.num_columns() == schema.fields().len()));
     Ok(packets)
+}
+
+/// The rows of a job that only reads.
+pub(super) fn read(input: &Input, demand: &Demand, context: &Context) -> Result<Vec<String>> {
+    Ok(rows(&collect(&mut input.open(context)?, demand, context)?))
+}
+
+/// A demand for `columns`, in the order of the input.
+pub(super) fn demand(columns: &[(&str, Usage)]) -> Demand {
+    let columns = columns.iter().map(|(name, usage)| (name.to_string(), *usage)).collect();
+    Demand { columns, ordered: true, ..Demand::default() }
 }
 
 /// Each row, as its values joined by `|`.

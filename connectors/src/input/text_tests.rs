@@ -2,17 +2,13 @@
 
 use std::io::Write;
 
-use millrun_engine::{Context, Demand, Result, Usage, counter};
+use millrun_engine::{Demand, Usage, counter};
 
-use super::testing::{Folder, collect, context, rows};
+use super::testing::{Folder, context, read};
 use super::{Input, LINE};
 
 fn lines(ordered: bool) -> Demand {
     Demand { columns: vec![(LINE.into(), Usage::Text)], ordered, ..Demand::default() }
-}
-
-fn read(input: &Input, demand: &Demand, context: &Context) -> Result<Vec<String>> {
-    Ok(rows(&collect(&mut input.open(context)?, demand, context)?))
 }
 
 /// `text` as a file with this extension stores it. Packed files get two members.

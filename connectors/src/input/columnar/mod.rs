@@ -1,0 +1,168 @@
+//! Reads Parquet and Arrow IPC, by position and in parallel.
+
+mod ipc;
+mod parquet;
+#[cfg(test)]
+mod tests;
+mod types;
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::iter;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Schema};
+use millrun_engine::{BoxError, Constraint, Context, Counter, Error, IoContext, Result, counter};
+pub(super) use types::{conform, widen};
+
+use super::entry::Entry;
+use super::feed::interruptible;
+use super::source::{Reading, Split};
+use crate::Format;
+
+/// The most rows in a batch, and the most bytes, if memory allows.
+const BATCH_ROWS: usize = 8 << 10;
+const BATCH_BYTES: usize = 4 << 20;
+
+/// A file of up to this size is opened and read by one lane.
+const SMALL_FILE_BYTES: u64 = 256 << 10;
+
+const COPY_BUFFER_BYTES: usize = 256 << 10;
+
+/// What went wrong in a file, before its name is added.
+type Decoded<T> = Result<T, BoxError>;
+type Batches = Box<dyn Iterator<Item = Decoded<RecordBatch>> + Send>;
+
+/// Rows that one lane reads.
+struct Portion {
+    /// The number of rows before them.
+    start: u64,
+    /// How far they take the progress through the file.
+    bytes: u64,
+    open: Box<dyn FnOnce() -> Decoded<Batches> + Send>,
+}
+
+type Portions = Box<dyn Iterator<Item = Decoded<Portion>> + Send>;
+
+/// What a job wants of a file.
+pub(super) struct Request {
+    /// The indexes of columns, ascending, and whether each may come as a dictionary.
+    pub columns: Vec<(usize, bool)>,
+    /// Conditions on columns, by index, with the type that the job sees the column as.
+    pub constraints: Vec<(usize, DataType, Constraint)>,
+    /// The number of lanes that only this file can keep busy.
+    pub lanes: usize,
+    pub context: Context,
+}
+
+impl Request {
+    /// How many rows of `row_bytes` make a batch.
+    fn batch_rows(&self, row_bytes: usize) -> usize {
+        let context = &self.context;
+        let bytes = context.batch_bytes().unwrap_or(BATCH_BYTES.min(context.memory() / 64 / context.lanes()));
+        (bytes / row_bytes.max(1)).clamp(1, BATCH_ROWS)
+    }
+}
+
+/// A Parquet or Arrow input. A file is open only while it is read, since a job may have thousands.
+pub(super) struct Columnar {
+    entry: Arc<Entry>,
+    /// The unpacked copy of what can't be read by position.
+    copy: Option<Arc<File>>,
+    /// Its columns, with the types that actors use.
+    pub schema: Schema,
+}
+
+impl Columnar {
+    pub fn open(entry: &Arc<Entry>, context: &Context) -> Result<Columnar> {
+        let copy = (entry.size().is_none() || entry.codec.is_some()).then(|| copy(entry, context)).transpose()?;
+        let mut columnar = Columnar { entry: entry.clone(), copy, schema: Schema::empty() };
+        let (file, size) = columnar.file()?;
+        let read_schema = if entry.format == Format::Parquet { parquet::schema } else { ipc::schema };
+        columnar.schema = guard(entry, || Ok(types::plain_schema(&read_schema(file, size)?)))?;
+        Ok(columnar)
+    }
+
+    fn file(&self) -> Result<(Arc<File>, u64)> {
+        let file = match &self.copy {
+            Some(copy) => copy.clone(),
+            None => Arc::new(File::open(&self.entry.path).at(&self.entry.name)?),
+        };
+        let size = file.metadata().at(&self.entry.name)?.len();
+        Ok((file, size))
+    }
+
+    /// Reads the requested columns. They may have other encodings than [`Columnar::schema`] gives: see [`conform`].
+    pub fn start(self: Arc<Self>, request: Request) -> Reading {
+        let is_small = self.copy.is_none() && self.entry.size().is_some_and(|size| size <= SMALL_FILE_BYTES);
+        let splits = iter::once_with(move || self.splits(request).unwrap_or_else(|e| Box::new(iter::once(failed(e)))));
+        let splits = splits.flatten();
+        Reading::Lanes(match is_small {
+            true => Box::new(iter::once(Box::new(splits.flatten()) as Split)),
+            false => Box::new(splits),
+        })
+    }
+
+    fn splits(&self, request: Request) -> Result<Box<dyn Iterator<Item = Split> + Send>> {
+        let (entry, (file, size)) = (self.entry.clone(), self.file()?);
+        let (bytes, rows) =
+            (request.context.counter(counter::INPUT_BYTES), request.context.counter(counter::INPUT_ROWS));
+        let list_portions = if entry.format == Format::Parquet { parquet::portions } else { ipc::portions };
+        let mut portions = guard(&entry, || list_portions(file, size, &self.schema, request))?;
+        // Skipped columns and rows count as read, so that progress ends at the size on disk.
+        let mut uncounted = entry.size().unwrap_or(size);
+        Ok(Box::new(iter::from_fn(move || {
+            let portion = guard(&entry, || portions.next().transpose()).transpose();
+            let progress = portion.iter().flatten().next().map_or(uncounted, |portion| portion.bytes.min(uncounted));
+            uncounted -= progress;
+            bytes.add(progress as usize);
+            Some(portion?.map_or_else(failed, |portion| split(entry.clone(), portion, rows.clone())))
+        })))
+    }
+}
+
+fn failed(error: Error) -> Split {
+    Box::new(iter::once(Err(error)))
+}
+
+fn split(entry: Arc<Entry>, portion: Portion, rows: Counter) -> Split {
+    let mut line = portion.start + 1;
+    let opened = iter::once_with(portion.open);
+    let mut batches = opened.flat_map(|batches| batches.unwrap_or_else(|cause| Box::new(iter::once(Err(cause)))));
+    Box::new(iter::from_fn(move || {
+        Some(guard(&entry, || batches.next().transpose()).transpose()?.map(|batch| {
+            let origin = entry.origin(0, line);
+            line += batch.num_rows() as u64;
+            rows.add(batch.num_rows());
+            (batch, origin)
+        }))
+    }))
+}
+
+/// Names the file in an error. The decoders also panic on some kinds of damage.
+fn guard<T>(entry: &Entry, decode: impl FnOnce() -> Decoded<T>) -> Result<T> {
+    let decoded = catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err("the file is damaged".into()));
+    decoded.map_err(|cause| Error::Data(format!("{} can't be read as {}: {cause}", entry.name, entry.format.name())))
+}
+
+fn copy(entry: &Arc<Entry>, context: &Context) -> Result<Arc<File>> {
+    let (entry, job) = (entry.clone(), context.clone());
+    interruptible(context, move || {
+        let (mut reader, mut copy) = (entry.bytes(Counter::default(), false)?, job.temp_file()?);
+        let mut buffer = vec![0; COPY_BUFFER_BYTES];
+        loop {
+            job.check_cancelled()?;
+            match reader.read(&mut buffer).map_err(|cause| entry.read_error(cause))? {
+                0 => return Ok(Arc::new(copy)),
+                count => copy.write_all(&buffer[..count]).map_err(|cause| job.temp_error(cause))?,
+            }
+        }
+    })
+}
+
+/// Fails if a file's columns are no longer those that the job was planned with.
+fn check_unchanged(found: &Schema, planned: &Schema) -> Decoded<()> {
+    if types::plain_schema(found) == *planned { Ok(()) } else { Err("the file has changed since the job began".into()) }
+}

@@ -1,0 +1,222 @@
+//! Parquet: row groups are read a page at a time, and skipped when their statistics rule them out.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::iter;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Fields, Schema, TimeUnit};
+use bytes::Bytes;
+use millrun_engine::TEXT;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::basic::{Encoding, Type};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
+use parquet::file::reader::{ChunkReader, Length};
+
+use super::super::positioned::{append_at, read_at};
+use super::super::prune::may_match;
+use super::{Batches, Decoded, Portion, Portions, Request, check_unchanged};
+
+/// Each part of a row group decodes the dictionary and its first page again, so a part is never smaller.
+const LEAST_PART_ROWS: usize = 256 << 10;
+
+/// With this many portions each, the lanes finish at about the same time.
+const PORTIONS_PER_LANE: usize = 4;
+
+/// Most page headers fit in this.
+const HEADER_BUFFER_BYTES: usize = 1 << 10;
+
+/// The room that one decoded value takes, apart from the bytes of long text.
+const VALUE_BYTES: usize = 16;
+
+#[derive(Clone)]
+struct Positioned {
+    file: Arc<File>,
+    size: u64,
+    offset: u64,
+}
+
+impl Length for Positioned {
+    fn len(&self) -> u64 {
+        self.size
+    }
+}
+
+impl Read for Positioned {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        read_at(&self.file, buffer, self.offset).inspect(|&count| self.offset += count as u64)
+    }
+}
+
+impl ChunkReader for Positioned {
+    type T = BufReader<Positioned>;
+
+    fn get_read(&self, offset: u64) -> Result<Self::T, ParquetError> {
+        Ok(BufReader::with_capacity(HEADER_BUFFER_BYTES, Positioned { offset, ..self.clone() }))
+    }
+
+    fn get_bytes(&self, offset: u64, length: usize) -> Result<Bytes, ParquetError> {
+        if offset.saturating_add(length as u64) > self.size {
+            return Err(ParquetError::EOF("a page lies beyond the end of the file".into()));
+        }
+        let mut bytes = Vec::new();
+        append_at(&self.file, &mut bytes, offset, length)?;
+        Ok(bytes.into())
+    }
+}
+
+/// The footer, set up to decode text and bytes straight into views.
+fn footer(file: &Positioned) -> Decoded<ArrowReaderMetadata> {
+    let stored = ArrowReaderMetadata::load(file, ArrowReaderOptions::new())?;
+    let mut pairs = stored.metadata().file_metadata().key_value_metadata().into_iter().flatten();
+    let is_from_spark = pairs.any(|pair| pair.key.starts_with("org.apache.spark."));
+    retyped(&stored, |index, data_type| {
+        let values = if let DataType::Dictionary(_, values) = data_type { values } else { data_type };
+        let is_int96 = |leaf| stored.parquet_schema().column(leaf).physical_type() == Type::INT96;
+        match values {
+            DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => TEXT,
+            DataType::Binary | DataType::LargeBinary | DataType::BinaryView => DataType::BinaryView,
+            // Spark keeps microseconds, and years such as 9999, which would overflow as nanoseconds.
+            DataType::Timestamp(_, zone) if is_from_spark && leaves(&stored, index).any(is_int96) => {
+                DataType::Timestamp(TimeUnit::Microsecond, zone.clone())
+            }
+            _ => data_type.clone(),
+        }
+    })
+}
+
+fn retyped(
+    footer: &ArrowReaderMetadata,
+    retype: impl Fn(usize, &DataType) -> DataType,
+) -> Decoded<ArrowReaderMetadata> {
+    let fields = footer.schema().fields().iter().enumerate();
+    let fields: Fields =
+        fields.map(|(index, field)| field.as_ref().clone().with_data_type(retype(index, field.data_type()))).collect();
+    if &fields == footer.schema().fields() {
+        return Ok(footer.clone());
+    }
+    let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+    Ok(ArrowReaderMetadata::try_new(footer.metadata().clone(), options)?)
+}
+
+/// The stored columns that make up the column at `index`.
+fn leaves(footer: &ArrowReaderMetadata, index: usize) -> impl Iterator<Item = usize> {
+    let schema = footer.parquet_schema();
+    (0..schema.num_columns()).filter(move |&leaf| schema.get_column_root_idx(leaf) == index)
+}
+
+pub(super) fn schema(file: Arc<File>, size: u64) -> Decoded<Schema> {
+    Ok(footer(&Positioned { file, size, offset: 0 })?.schema().as_ref().clone())
+}
+
+pub(super) fn portions(file: Arc<File>, size: u64, planned: &Schema, request: Request) -> Decoded<Portions> {
+    let file = Positioned { file, size, offset: 0 };
+    let footer = footer(&file)?;
+    check_unchanged(footer.schema(), planned)?;
+    let wanted = wanted_groups(&footer, &request);
+    let portions_wanted = if request.lanes > 1 { request.lanes * PORTIONS_PER_LANE } else { 1 };
+    let most_parts = portions_wanted.div_ceil(wanted.iter().filter(|&&wanted| wanted).count().max(1));
+    let mask = ProjectionMask::roots(footer.parquet_schema(), request.columns.iter().map(|column| column.0));
+    let reader = Arc::new(Reader { file, footer, mask, request });
+
+    let (mut portions, mut start) = (Vec::new(), 0_u64);
+    for (index, group) in reader.footer.metadata().row_groups().iter().enumerate() {
+        let rows = usize::try_from(group.num_rows())?;
+        let parts = (rows / LEAST_PART_ROWS).clamp(1, most_parts);
+        for part in (0..parts).filter(|_| wanted[index] && rows > 0) {
+            let (reader, range) = (reader.clone(), rows * part / parts..rows * (part + 1) / parts);
+            portions.push(Ok(Portion {
+                start: start + range.start as u64,
+                bytes: group.compressed_size() as u64 / parts as u64,
+                open: Box::new(move || reader.read(index, range)),
+            }));
+        }
+        start += rows as u64;
+    }
+    Ok(Box::new(portions.into_iter()))
+}
+
+/// Whether each row group may hold a row that meets the constraints.
+fn wanted_groups(footer: &ArrowReaderMetadata, request: &Request) -> Vec<bool> {
+    let groups = footer.metadata().row_groups();
+    let mut wanted = vec![true; groups.len()];
+    for (index, seen_as, constraint) in &request.constraints {
+        let field = footer.schema().field(*index);
+        let Some(leaf) = leaves(footer, *index).next().filter(|_| !field.data_type().is_nested()) else { continue };
+        let bounds = StatisticsConverter::from_column_index(leaf, field, footer.parquet_schema())
+            .and_then(|converter| Ok((converter.row_group_mins(groups)?, converter.row_group_maxes(groups)?)));
+        let Some(matches) = bounds.ok().and_then(|(min, max)| may_match(constraint, seen_as, &min, &max)) else {
+            continue;
+        };
+        for ((wanted, group), matches) in wanted.iter_mut().zip(groups).zip(matches) {
+            *wanted &= matches || !has_sound_bounds(group.column(leaf), field.data_type());
+        }
+    }
+    wanted
+}
+
+/// Old writers compared bytes and unsigned numbers as if they were signed.
+fn has_sound_bounds(chunk: &ColumnChunkMetaData, data_type: &DataType) -> bool {
+    let is_signed = matches!(chunk.column_type(), Type::INT32 | Type::INT64 | Type::FLOAT | Type::DOUBLE)
+        && !data_type.is_unsigned_integer();
+    is_signed || chunk.statistics().is_some_and(|statistics| !statistics.is_min_max_deprecated())
+}
+
+struct Reader {
+    file: Positioned,
+    footer: ArrowReaderMetadata,
+    mask: ProjectionMask,
+    request: Request,
+}
+
+impl Reader {
+    fn read(&self, index: usize, rows: Range<usize>) -> Decoded<Batches> {
+        let group = self.footer.metadata().row_group(index);
+        let footer = retyped(&self.footer, |column, data_type| {
+            let is_key = *data_type == TEXT && self.request.columns.contains(&(column, true));
+            match is_key && leaves(&self.footer, column).all(|leaf| is_all_dictionary(group.column(leaf))) {
+                true => DataType::Dictionary(Box::new(DataType::Int32), Box::new(DataType::Utf8)),
+                false => data_type.clone(),
+            }
+        })?;
+        let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(self.file.clone(), footer)
+            .with_row_groups(vec![index])
+            .with_projection(self.mask.clone())
+            .with_batch_size(self.request.batch_rows(self.row_bytes(group)));
+        if (rows.len() as i64) < group.num_rows() {
+            builder = builder.with_offset(rows.start).with_limit(rows.len());
+        }
+        let (mut reader, mut left) = (builder.build()?, rows.len());
+        let miscounted = || "a row group's columns do not hold the rows that it claims".into();
+        Ok(Box::new(iter::from_fn(move || match reader.next() {
+            Some(Ok(batch)) => Some(left.checked_sub(batch.num_rows()).ok_or_else(miscounted).map(|now| {
+                left = now;
+                batch
+            })),
+            Some(Err(cause)) => Some(Err(cause.into())),
+            None => (left > 0).then(|| Err(miscounted())),
+        })))
+    }
+
+    fn row_bytes(&self, group: &RowGroupMetaData) -> usize {
+        let chunks = group.columns().iter().enumerate().filter(|(leaf, _)| self.mask.leaf_included(*leaf));
+        let bytes = chunks.map(|(_, chunk)| {
+            let stored = chunk.uncompressed_size().max(chunk.unencoded_byte_array_data_bytes().unwrap_or(0));
+            (stored as usize).max((chunk.num_values() as usize).saturating_mul(VALUE_BYTES))
+        });
+        bytes.fold(0, usize::saturating_add) / group.num_rows().max(1) as usize
+    }
+}
+
+/// Pages that fell back to plain values would be hashed into a new dictionary for each batch.
+fn is_all_dictionary(chunk: &ColumnChunkMetaData) -> bool {
+    let encodings = [Encoding::RLE_DICTIONARY, Encoding::PLAIN_DICTIONARY];
+    match chunk.page_encoding_stats_mask() {
+        Some(of_data_pages) => encodings.into_iter().any(|encoding| of_data_pages.is_only(encoding)),
+        None => chunk.encodings().any(|encoding| encodings.contains(&encoding)),
+    }
+}
