@@ -8,7 +8,7 @@ use std::task::Waker;
 use parking_lot::Mutex;
 
 use crate::memory::{self, MIN_MEMORY, MIN_PER_LANE};
-use crate::{Counter, Counters, Error, Result};
+use crate::{Clock, Counter, Counters, Error, Pace, Result};
 
 const MAX_THREADS: usize = 1024;
 
@@ -23,6 +23,8 @@ pub struct Settings {
     pub temp_dir: Option<PathBuf>,
     /// The size of a chunk of input. By default, each source picks what suits its format.
     pub batch_bytes: Option<usize>,
+    /// The time of day, for streams.
+    pub clock: Clock,
 }
 
 /// A handle on one job: its resources, its counters, and the means to end it.
@@ -35,6 +37,8 @@ struct Shared {
     memory: usize,
     temp_dir: PathBuf,
     batch_bytes: Option<usize>,
+    clock: Clock,
+    pace: Pace,
     counters: Counters,
     expected_bytes: Counter,
     cancelled: AtomicBool,
@@ -61,6 +65,8 @@ impl Context {
             memory,
             temp_dir: settings.temp_dir.clone().unwrap_or_else(default_temp_dir),
             batch_bytes: settings.batch_bytes.map(|bytes| bytes.max(1)),
+            clock: settings.clock.clone(),
+            pace: Pace::default(),
             counters: Counters::default(),
             expected_bytes: Counter::default(),
             cancelled: AtomicBool::new(false),
@@ -103,6 +109,16 @@ impl Context {
     /// The size of a chunk of input, if the user chose one.
     pub fn batch_bytes(&self) -> Option<usize> {
         self.0.batch_bytes
+    }
+
+    /// The time of day.
+    pub fn clock(&self) -> &Clock {
+        &self.0.clock
+    }
+
+    /// Which live inputs are ahead, and which is behind.
+    pub fn pace(&self) -> &Pace {
+        &self.0.pace
     }
 
     /// The job's counters.

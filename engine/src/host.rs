@@ -11,7 +11,7 @@ use futures::channel::mpsc::UnboundedSender;
 
 use crate::job::{Halt, Report};
 use crate::link::Permit;
-use crate::packet::Message;
+use crate::packet::{Message, Watermark};
 use crate::{Error, Operator, Outbox, Result, Step};
 
 /// A message in a mailbox, with the credit that it holds.
@@ -28,7 +28,7 @@ impl actix::Message for Delivery {
 /// The receiving end of a link.
 struct Inlet {
     queue: VecDeque<(Message, Permit)>,
-    watermark: i64,
+    watermark: Watermark,
     ended: bool,
 }
 
@@ -41,7 +41,7 @@ pub(crate) struct Host {
     next_sequence: Option<u64>,
     /// The inlet to try first, so that none is starved.
     turn: usize,
-    watermark: i64,
+    watermark: Watermark,
     /// Whether the operator may have output pending.
     resuming: bool,
     /// What to pass on after that output.
@@ -60,7 +60,7 @@ impl Host {
         halt: Arc<Halt>,
         reports: UnboundedSender<Report>,
     ) -> Host {
-        let inlet = |_| Inlet { queue: VecDeque::new(), watermark: i64::MIN, ended: false };
+        let inlet = |_| Inlet { queue: VecDeque::new(), watermark: Watermark::NONE, ended: false };
         Host {
             name,
             operator,
@@ -68,7 +68,7 @@ impl Host {
             inlets: (0..inlets).map(inlet).collect(),
             next_sequence: ordered.then_some(0),
             turn: 0,
-            watermark: i64::MIN,
+            watermark: Watermark::NONE,
             resuming: true,
             then: None,
             ending: false,
@@ -138,7 +138,7 @@ impl Host {
                 self.next_sequence = self.next_sequence.map(|next| next + 1);
                 self.operator.passed(sequence, &mut self.outbox)?;
             }
-            Message::Watermark(time) => self.inlets[index].watermark = time,
+            Message::Watermark(watermark) => self.inlets[index].watermark = watermark,
             Message::End => self.inlets[index].ended = true,
             Message::Barrier(_) => unreachable!("barriers are taken together"),
         }
@@ -148,6 +148,8 @@ impl Host {
     fn may_take(&self, inlet: usize) -> bool {
         let is_next = |sequence| self.next_sequence.is_none_or(|next| next == sequence);
         match self.inlets[inlet].queue.front() {
+            // An input that is ahead waits, so that an operator sees each row on the right side of each watermark.
+            _ if self.inlets[inlet].watermark > self.watermark => false,
             None | Some((Message::Barrier(_), _)) => false,
             Some((Message::Batch(packet), _)) => is_next(packet.sequence),
             Some((Message::Passed(sequence), _)) => is_next(*sequence),
@@ -157,10 +159,10 @@ impl Host {
 
     fn advance_watermark(&mut self) -> Result<bool> {
         let least = self.inlets.iter().filter(|inlet| !inlet.ended).map(|inlet| inlet.watermark).min();
-        let Some(time) = least.filter(|&time| time > self.watermark) else { return Ok(false) };
-        self.watermark = time;
-        self.operator.watermark(time, &mut self.outbox)?;
-        self.then = Some(Message::Watermark(time));
+        let Some(least) = least.filter(|&least| least > self.watermark) else { return Ok(false) };
+        self.watermark = least;
+        self.operator.watermark(least.time, &mut self.outbox)?;
+        self.then = Some(Message::Watermark(least));
         Ok(true)
     }
 

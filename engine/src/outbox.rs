@@ -9,7 +9,7 @@ use actix::Addr;
 use crate::host::{Delivery, Host};
 use crate::job::Halt;
 use crate::link::{Credit, Load};
-use crate::packet::Message;
+use crate::packet::{Message, Watermark};
 use crate::{Error, Packet, Result, Route, Sink, batch_bytes};
 
 /// The sending end of a link.
@@ -28,6 +28,7 @@ pub struct Outbox {
     /// Whether a later stage restores the order, and so needs to hear of finished sequence numbers.
     sequenced: bool,
     pending: VecDeque<(usize, Message)>,
+    rounds: u64,
     halt: Arc<Halt>,
     pub(crate) waker: Waker,
     pub(crate) prepared: Option<Box<dyn Sink>>,
@@ -36,7 +37,7 @@ pub struct Outbox {
 impl Outbox {
     pub(crate) fn new(route: Route, outlets: Vec<Outlet>, sequenced: bool, halt: Arc<Halt>) -> Outbox {
         let waker = Waker::noop().clone();
-        Outbox { route, outlets, sequenced, pending: VecDeque::new(), halt, waker, prepared: None }
+        Outbox { route, outlets, sequenced, pending: VecDeque::new(), rounds: 0, halt, waker, prepared: None }
     }
 
     /// An outbox that leads nowhere, to run an operator without actors. [`Outbox::take`] gives what it was sent.
@@ -70,9 +71,10 @@ impl Outbox {
         }
     }
 
-    /// Says that event time has reached `time`.
+    /// Says that event time has reached `time`. Saying the same time again flushes what came since.
     pub fn watermark(&mut self, time: i64) {
-        self.broadcast(Message::Watermark(time));
+        self.rounds += 1;
+        self.broadcast(Message::Watermark(Watermark { time, round: self.rounds }));
     }
 
     /// Sends barrier `id`, which every later actor aligns on.

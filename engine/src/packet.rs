@@ -7,7 +7,7 @@ use arrow::buffer::{Buffer, OffsetBuffer};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use bytes::Bytes;
 
-use crate::{Error, Result};
+use crate::{Arrival, Error, Result};
 
 /// Where in the input a packet's rows come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +33,8 @@ pub struct Packet {
     pub part: usize,
     /// Where its rows were read, until a reduce mixes them.
     pub origin: Option<Origin>,
+    /// What a live source saw, and when.
+    pub arrival: Option<Arrival>,
 }
 
 static BYTES: LazyLock<SchemaRef> =
@@ -41,12 +43,12 @@ static BYTES: LazyLock<SchemaRef> =
 impl Packet {
     /// A packet with no position.
     pub fn new(batch: RecordBatch) -> Self {
-        Packet { batch, sequence: 0, part: 0, origin: None }
+        Packet { batch, sequence: 0, part: 0, origin: None, arrival: None }
     }
 
     /// Other rows at the same position.
     pub fn with(&self, batch: RecordBatch) -> Self {
-        Packet { batch, sequence: self.sequence, part: self.part, origin: self.origin.clone() }
+        Packet { batch, sequence: self.sequence, part: self.part, origin: self.origin.clone(), arrival: self.arrival }
     }
 
     /// Undecoded input or encoded output as a batch of one value, without a copy.
@@ -63,13 +65,24 @@ impl Packet {
     }
 }
 
+/// A time, and a count that tells repeats of one time apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Watermark {
+    pub time: i64,
+    pub round: u64,
+}
+
+impl Watermark {
+    pub const NONE: Watermark = Watermark { time: i64::MIN, round: 0 };
+}
+
 /// One thing on a link. Everything but a batch applies after all that was sent before it.
 #[derive(Clone, Debug)]
 pub(crate) enum Message {
     Batch(Packet),
     /// No further packet has this sequence number.
     Passed(u64),
-    Watermark(i64),
+    Watermark(Watermark),
     Barrier(u64),
     End,
 }

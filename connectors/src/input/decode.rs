@@ -58,7 +58,7 @@ impl Operator for Decode {
                     let lines: ArrayRef = Arc::new(if *words_only { text.whole() } else { text.lines() });
                     // A line is its own record too.
                     let batch = assembly.assemble(&[lines.clone(), lines.clone()], lines.len(), &origin.name)?;
-                    out.send(Packet { batch, sequence: packet.sequence, part: 0, origin: Some(origin) });
+                    out.send(Packet { origin: Some(origin), ..packet.with(batch) });
                     Ok(())
                 };
                 let refuse = |_: &[u8], Origin { name, line, .. }: &Origin| {

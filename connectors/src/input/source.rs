@@ -116,7 +116,7 @@ impl LaneSource {
             self.current = None;
             return Ok(false);
         };
-        out.send(Packet { batch, sequence: *sequence, part: 0, origin: Some(origin) });
+        out.send(Packet { batch, sequence: *sequence, part: 0, origin: Some(origin), arrival: None });
         Ok(true)
     }
 }

@@ -40,7 +40,7 @@ impl Address {
 
     pub fn packet(self, sequence: u64, batch: arrow::array::RecordBatch) -> Packet {
         let origin = self.folder.map(|name| Origin { name, input: 0, offset: 0, line: 0 });
-        Packet { batch, sequence, part: self.part, origin }
+        Packet { batch, sequence, part: self.part, origin, arrival: None }
     }
 }
 

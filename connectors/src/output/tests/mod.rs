@@ -63,7 +63,7 @@ impl Job {
         let (sequence, batch) = (self.sequence, batch.clone());
         self.sequence += 1;
         self.then(move |out| {
-            out.send(Packet { batch, sequence, part, origin: None });
+            out.send(Packet { sequence, part, ..Packet::new(batch) });
             out.pass(sequence);
             Ok(())
         })
