@@ -3,15 +3,27 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
-use millrun_engine::{Counter, Error, Operator, Origin, Outbox, Packet, Result, Spelling};
+use millrun_engine::{Counter, Error, Operator, Origin, Outbox, Packet, Result, Spelling, Step};
 
 /// Turns rows into the pieces that a sink writes.
 pub(super) trait Encode: Send {
     /// Takes at least one row. The pieces that it leads to keep the packet's [`Address`].
     fn push(&mut self, packet: Packet, out: &mut Outbox) -> Result<()>;
 
-    /// Sends on all the rows that are held.
+    /// Sends on all the rows that are held, now or in the calls to [`Encode::resume`] that follow.
     fn flush(&mut self, _out: &mut Outbox) -> Result<()> {
+        Ok(())
+    }
+
+    /// Sends the next piece that is due.
+    fn resume(&mut self, _out: &mut Outbox) -> Result<Step> {
+        Ok(Step::Done)
+    }
+
+    /// Sends on all the rows that are held, whether or not the link has room.
+    fn flush_at_once(&mut self, out: &mut Outbox) -> Result<()> {
+        self.flush(out)?;
+        while self.resume(out)? == Step::More {}
         Ok(())
     }
 }
@@ -49,12 +61,14 @@ pub(super) struct EncodeOperator {
     /// Whether the sink goes by sequence numbers, so that no piece may span two.
     sequenced: bool,
     sequence: u64,
+    /// The number to pass once its rows are sent.
+    passing: Option<u64>,
     rows: Counter,
 }
 
 impl EncodeOperator {
     pub fn new(encoder: Box<dyn Encode>, sequenced: bool, rows: Counter) -> Self {
-        EncodeOperator { encoder, sequenced, sequence: 0, rows }
+        EncodeOperator { encoder, sequenced, sequence: 0, passing: None, rows }
     }
 }
 
@@ -64,7 +78,7 @@ impl Operator for EncodeOperator {
             return Ok(());
         }
         if self.sequenced && std::mem::replace(&mut self.sequence, packet.sequence) != packet.sequence {
-            self.encoder.flush(out)?;
+            self.encoder.flush_at_once(out)?;
         }
         let written = written_columns(packet.batch.schema_ref());
         if written.len() < packet.batch.num_columns() {
@@ -76,11 +90,19 @@ impl Operator for EncodeOperator {
     }
 
     fn passed(&mut self, sequence: u64, out: &mut Outbox) -> Result<()> {
-        if self.sequenced {
-            self.encoder.flush(out)?;
+        if !self.sequenced {
+            return Ok(());
         }
-        out.pass(sequence);
-        Ok(())
+        self.passing = Some(sequence);
+        self.encoder.flush(out)
+    }
+
+    fn resume(&mut self, out: &mut Outbox) -> Result<Step> {
+        let step = self.encoder.resume(out)?;
+        if let Some(sequence) = self.passing.take_if(|_| step == Step::Done) {
+            out.pass(sequence);
+        }
+        Ok(step)
     }
 
     fn watermark(&mut self, _: i64, out: &mut Outbox) -> Result<()> {

@@ -207,7 +207,7 @@ impl Output {
         let single = results.ordered && !keys.is_empty() && format.is_columnar();
         let detail =
             codec.map_or(format.name().to_string(), |codec| format!("{}.{}", format.name(), codec.extension()));
-        let (encode, route) = add_encoders(graph, input, &detail, results.ordered, single, encoder)?;
+        let (encode, route) = add_encoders(graph, input, &detail, results, single, encoder)?;
         let place =
             if self.kind == Kind::Stdout { Device::Stdout.to_string() } else { self.path.display().to_string() };
         graph.sink(Stage::new("sink", place).placed(placement).after(encode, route), sink);
@@ -294,7 +294,7 @@ fn plan_table(graph: &mut Graph, input: StageId, results: &Results) -> Result<()
         Some(keys) => Box::new(TotalsSink::new(&schema, keys, screen)),
         None => Box::new(TableSink::new(&schema, results.stream, screen)),
     };
-    let (encode, route) = add_encoders(graph, input, "table", results.ordered, false, || Box::new(Unchanged))?;
+    let (encode, route) = add_encoders(graph, input, "table", results, false, || Box::new(Unchanged))?;
     graph.sink(Stage::new("sink", "the terminal").placed(Placement::Detached).after(encode, route), sink);
     Ok(())
 }
@@ -305,7 +305,7 @@ fn add_encoders(
     graph: &mut Graph,
     input: StageId,
     detail: &str,
-    ordered: bool,
+    results: &Results,
     single: bool,
     encoder: impl Fn() -> Box<dyn Encode>,
 ) -> Result<(StageId, Route)> {
@@ -313,9 +313,11 @@ fn add_encoders(
     let stage = if single {
         stage.placed(Placement::Single).after(input, Route::Ordered)
     } else {
-        stage.after(input, if graph.width(input) < graph.context().lanes() { Route::Spread } else { Route::Lane })
+        // On a stream, a key's last row is its answer, so rows must not overtake each other on different lanes.
+        let spreads = graph.width(input) < graph.context().lanes() && (results.ordered || !results.stream);
+        stage.after(input, if spreads { Route::Spread } else { Route::Lane })
     };
-    let sequenced = ordered && !single;
+    let sequenced = results.ordered && !single;
     let rows = graph.context().counter(counter::OUTPUT_ROWS);
     let encode = graph.operator(stage, |_| Ok(EncodeOperator::new(encoder(), sequenced, rows.clone())))?;
     Ok((encode, if sequenced { Route::Ordered } else { Route::Gather }))

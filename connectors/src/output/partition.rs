@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use arrow::compute::interleave_record_batch;
 use arrow::datatypes::{Schema, SchemaRef};
 use foldhash::HashMap;
-use millrun_engine::{Error, Outbox, Packet, Result, Share, batch_bytes, find_column, printable};
+use millrun_engine::{Error, Outbox, Packet, Result, Share, Step, batch_bytes, find_column, printable};
 
 use super::cells::Dialect;
 use super::encode::{Address, Encode};
@@ -17,13 +17,13 @@ const NULL_VALUE: &str = "__HIVE_DEFAULT_PARTITION__";
 /// The longest name that file systems take.
 const MOST_NAME_BYTES: usize = 255;
 
-const MOST_HELD_BYTES: usize = 128 << 20;
+const MOST_HELD_BYTES: usize = 256 << 20;
 
 /// The rows that go to the encoder at once.
 const BATCH_ROWS: usize = 8192;
 
-/// About what a folder costs beyond its name and rows, while it is held and while its piece is on the way.
-const FOLDER_BYTES: usize = 1024;
+/// About what a folder costs beyond its name and rows.
+const FOLDER_BYTES: usize = 256;
 
 /// The indexes of the columns called `names`, and the schema of the others.
 pub(super) fn split_schema(schema: &SchemaRef, names: &[String]) -> Result<(Vec<usize>, SchemaRef)> {
@@ -58,12 +58,13 @@ pub(super) struct Partitioner {
     folders: Vec<(Address, Vec<(usize, usize)>)>,
     sequence: u64,
     held_bytes: usize,
+    emptying: bool,
 }
 
 impl Partitioner {
     pub fn new(keys: Vec<usize>, encoder: Box<dyn Encode>, share: Share) -> Self {
         let (batches, known, folders) = Default::default();
-        Partitioner { keys, encoder, share, batches, known, folders, sequence: 0, held_bytes: 0 }
+        Partitioner { keys, encoder, share, batches, known, folders, sequence: 0, held_bytes: 0, emptying: false }
     }
 }
 
@@ -71,7 +72,7 @@ impl Encode for Partitioner {
     fn push(&mut self, packet: Packet, out: &mut Outbox) -> Result<()> {
         let rest = packet.batch.project(&others(packet.batch.schema_ref(), &self.keys))?;
         if self.batches.first().is_some_and(|held| held.schema_ref() != rest.schema_ref()) {
-            self.flush(out)?;
+            self.flush_at_once(out)?;
         }
         let keys = packet.batch.project(&self.keys)?;
         let cells = cells_of(&keys, Dialect::Plain)?;
@@ -103,26 +104,36 @@ impl Encode for Partitioner {
         if self.held_bytes >= (self.share.bytes() / 2).min(MOST_HELD_BYTES) { self.flush(out) } else { Ok(()) }
     }
 
-    fn flush(&mut self, out: &mut Outbox) -> Result<()> {
-        let batches = std::mem::take(&mut self.batches);
-        self.known.clear();
-        self.held_bytes = 0;
-        for (address, mut rows) in self.folders.drain(..) {
-            for rows in rows.chunks_mut(BATCH_ROWS) {
-                // Gathering costs a little for each batch that it is shown, so show it only those that it needs.
-                let (mut sources, mut last) = (Vec::new(), None);
-                for (batch, _) in rows.iter_mut() {
-                    if last.replace(*batch) != Some(*batch) {
-                        sources.push(&batches[*batch]);
-                    }
-                    *batch = sources.len() - 1;
-                }
-                let batch = interleave_record_batch(&sources, rows)?;
-                self.encoder.push(address.clone().packet(self.sequence, batch), out)?;
-            }
-            self.encoder.flush(out)?;
-        }
+    fn flush(&mut self, _: &mut Outbox) -> Result<()> {
+        self.emptying = true;
         Ok(())
+    }
+
+    /// One folder at a time: the pieces of many small ones take far more memory than their rows.
+    fn resume(&mut self, out: &mut Outbox) -> Result<Step> {
+        if !self.emptying {
+            return Ok(Step::Done);
+        }
+        let Some((address, mut rows)) = self.folders.pop() else {
+            self.batches.clear();
+            self.known.clear();
+            (self.held_bytes, self.emptying) = (0, false);
+            return Ok(Step::Done);
+        };
+        for rows in rows.chunks_mut(BATCH_ROWS) {
+            // Gathering costs a little for each batch that it is shown, so show it only those that it needs.
+            let (mut sources, mut last) = (Vec::new(), None);
+            for (batch, _) in rows.iter_mut() {
+                if last.replace(*batch) != Some(*batch) {
+                    sources.push(&self.batches[*batch]);
+                }
+                *batch = sources.len() - 1;
+            }
+            let batch = interleave_record_batch(&sources, rows)?;
+            self.encoder.push(address.clone().packet(self.sequence, batch), out)?;
+        }
+        self.encoder.flush_at_once(out)?;
+        Ok(Step::More)
     }
 }
 

@@ -71,6 +71,15 @@ fn a_widened_column_starts_a_new_part() {
 }
 
 #[test]
+fn later_totals_never_overtake_earlier_ones() {
+    let folder = tempfile::tempdir().unwrap();
+    let first = stream(&counts(&vec![("a", 0); 100_000])).with(|results| results.ordered = false);
+    (1..50).fold(first, |job, n| job.send(0, &counts(&[("a", n)]))).run(&Output::dir(folder.path())).unwrap();
+    let text: String = listing(folder.path()).iter().map(|name| read(folder.path().join(name))).collect();
+    assert!(text.lines().skip(99_999).eq((0..50).map(|n| format!("a\t{n}"))));
+}
+
+#[test]
 fn a_single_file_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     assert!(stream(&counts(&[])).refusal(&Output::path(folder.path().join("x.csv"))).contains("give -o a folder"));
