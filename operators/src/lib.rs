@@ -14,3 +14,4 @@ pub mod words;
 
 /// The most rows that an operator puts in one batch of its own making.
 pub const BATCH_ROWS: usize = 8192;
+pub mod expr;

@@ -1,0 +1,217 @@
+//! Functions of text. Positions and lengths count characters, from 1.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef};
+use arrow::datatypes::{DataType, Int64Type};
+use millrun_engine::TEXT;
+
+use super::{Kind, coerce};
+use crate::expr::node::Node;
+use crate::expr::rows::{self, Outcome, texts, values};
+
+/// The most characters that `lpad` and `rpad` make.
+const MAX_PADDED: i64 = 1 << 20;
+
+pub(super) fn characters(text: &str) -> usize {
+    if text.is_ascii() { text.len() } else { text.chars().count() }
+}
+
+/// The characters from `start` up to `end`, counted from 0, as far as `text` has them.
+fn cut(text: &str, start: i64, end: i64) -> &str {
+    let ascii = text.is_ascii();
+    let offset = |position: i64| match position.clamp(0, text.len() as i64) as usize {
+        position if ascii => position,
+        position => text.char_indices().nth(position).map_or(text.len(), |(offset, _)| offset),
+    };
+    &text[offset(start.min(end))..offset(end)]
+}
+
+fn recase(arguments: Vec<Node>, ascii: fn(&mut str), other: fn(char) -> char) -> Node {
+    Node::kernel(TEXT, arguments, move |arguments| {
+        let texts = texts(&arguments[0]);
+        rows::write(arguments, |row, out| {
+            if texts.at(row).is_ascii() {
+                out.push_str(texts.at(row));
+                ascii(out);
+            } else {
+                out.extend(texts.at(row).chars().map(other));
+            }
+            Ok(())
+        })
+    })
+}
+
+// Each character maps to one character, as in DuckDB.
+
+pub(super) fn lower(arguments: Vec<Node>) -> Node {
+    recase(arguments, str::make_ascii_lowercase, |c| c.to_lowercase().next().unwrap_or(c))
+}
+
+pub(super) fn upper(arguments: Vec<Node>) -> Node {
+    recase(arguments, str::make_ascii_uppercase, |c| match c.to_uppercase() {
+        _ if c == 'ß' => 'ẞ',
+        mut upper if upper.len() == 1 => upper.next().unwrap_or(c),
+        _ => c,
+    })
+}
+
+/// Whether `c` is one of Unicode's space separators; tabs and line ends are not.
+fn is_space(c: char) -> bool {
+    c.is_whitespace() && !c.is_control() && !matches!(c, '\u{2028}' | '\u{2029}')
+}
+
+pub(super) fn trim(arguments: Vec<Node>, start: bool, end: bool) -> Node {
+    Node::kernel(TEXT, arguments, move |arguments| {
+        let (subjects, sets) = (texts(&arguments[0]), arguments.get(1).map(texts));
+        rows::slice(arguments, |row| {
+            let unwanted = |c| sets.as_ref().map_or_else(|| is_space(c), |sets| sets.at(row).contains(c));
+            let text = if start { subjects.at(row).trim_start_matches(unwanted) } else { subjects.at(row) };
+            if end { text.trim_end_matches(unwanted) } else { text }
+        })
+    })
+}
+
+pub(super) fn measure(arguments: Vec<Node>, size: fn(&str) -> usize) -> Node {
+    Node::kernel(DataType::Int64, arguments, move |arguments| {
+        let texts = texts(&arguments[0]);
+        Ok(Arc::new(rows::map::<Int64Type>(arguments, |row| Ok(size(texts.at(row)) as i64))?))
+    })
+}
+
+/// A negative start counts from the end, and a negative length takes what comes before the start.
+pub(super) fn substring(arguments: Vec<Node>) -> Node {
+    Node::kernel(TEXT, arguments, |arguments| {
+        let (texts, starts) = (texts(&arguments[0]), values::<Int64Type>(&arguments[1]));
+        let lengths = arguments.get(2).map(values::<Int64Type>);
+        rows::slice(arguments, |row| {
+            let text = texts.at(row);
+            let start = starts.at(row) + if starts.at(row) < 0 { characters(text) as i64 } else { -1 };
+            let other = lengths.as_ref().map_or(i64::MAX, |lengths| start.saturating_add(lengths.at(row)));
+            cut(text, start.min(other), start.max(other))
+        })
+    })
+}
+
+/// Some characters at the left or right end. A negative count leaves out that many at the other end.
+pub(super) fn end(arguments: Vec<Node>, left: bool) -> Node {
+    Node::kernel(TEXT, arguments, move |arguments| {
+        let (texts, counts) = (texts(&arguments[0]), values::<Int64Type>(&arguments[1]));
+        rows::slice(arguments, |row| {
+            let (text, count) = (texts.at(row), counts.at(row));
+            let length = characters(text) as i64;
+            let kept = if count < 0 { (length + count).max(0) } else { count };
+            if left { cut(text, 0, kept) } else { cut(text, length - kept, length) }
+        })
+    })
+}
+
+pub(super) fn pad(arguments: Vec<Node>, left: bool) -> Node {
+    Node::kernel(TEXT, arguments, move |arguments| {
+        let (subjects, widths, fills) =
+            (texts(&arguments[0]), values::<Int64Type>(&arguments[1]), texts(&arguments[2]));
+        rows::write(arguments, |row, out| {
+            let width = widths.at(row).max(0);
+            if width > MAX_PADDED {
+                return Err(format!("the width {width} is more than {MAX_PADDED}"));
+            }
+            let text = cut(subjects.at(row), 0, width);
+            let missing = width as usize - characters(text);
+            if missing > 0 && fills.at(row).is_empty() {
+                return Err("the text to pad with is empty".to_string());
+            }
+            out.push_str(if left { "" } else { text });
+            out.extend(fills.at(row).chars().cycle().take(missing));
+            out.push_str(if left { text } else { "" });
+            Ok(())
+        })
+    })
+}
+
+/// Joins the arguments that are not null, with the first between the others if `separated`. The result is null where
+/// one of the first `strict` arguments is.
+fn join(arguments: &[ArrayRef], strict: usize, separated: bool) -> Outcome {
+    let rows = rows::count(arguments);
+    let nulls = arguments[..strict].iter().map(|argument| rows::present(argument, rows)).reduce(|a, b| &a & &b);
+    let parts: Vec<_> = arguments[usize::from(separated)..].iter().map(|part| (part, texts(part))).collect();
+    let separators = separated.then(|| texts(&arguments[0]));
+    rows::write_rows(rows, nulls.map(Into::into), |row, out| {
+        let present = parts.iter().filter(|(part, _)| part.is_valid(row.min(part.len() - 1)));
+        for (index, (_, part)) in present.enumerate() {
+            out.push_str(separators.as_ref().filter(|_| index > 0).map_or("", |separators| separators.at(row)));
+            out.push_str(part.at(row));
+        }
+        Ok(())
+    })
+}
+
+/// The operator `||`.
+pub(in crate::expr) fn concatenate(operands: Vec<Node>) -> Outcome<Node> {
+    let operands: Vec<Node> = operands.into_iter().map(|node| coerce(node, Kind::Text)).collect::<Outcome<_>>()?;
+    Ok(Node::kernel(TEXT, operands, |arguments| join(arguments, arguments.len(), false)))
+}
+
+pub(super) fn concat(arguments: Vec<Node>) -> Node {
+    Node::kernel(TEXT, arguments, |arguments| join(arguments, 0, false))
+}
+
+pub(super) fn concat_with(arguments: Vec<Node>) -> Node {
+    Node::kernel(TEXT, arguments, |arguments| join(arguments, 1, true))
+}
+
+/// The parts of `text` between separators. An empty separator splits it into characters.
+fn split<'a>(text: &'a str, separator: &'a str) -> impl Iterator<Item = &'a str> + Clone {
+    let mut rest = Some(text);
+    std::iter::from_fn(move || {
+        let text = rest?;
+        let found = match separator.as_bytes() {
+            [] => text.char_indices().nth(1).map(|(offset, _)| offset),
+            [byte] => memchr::memchr(*byte, text.as_bytes()),
+            bytes => memchr::memmem::find(text.as_bytes(), bytes),
+        };
+        rest = found.map(|offset| &text[offset + separator.len()..]);
+        Some(&text[..found.unwrap_or(text.len())])
+    })
+}
+
+pub(super) fn replace(arguments: Vec<Node>) -> Node {
+    Node::kernel(TEXT, arguments, |arguments| {
+        let [subjects, olds, news] = [0, 1, 2].map(|index| texts(&arguments[index]));
+        rows::write(arguments, |row, out| {
+            let new = if olds.at(row).is_empty() { "" } else { news.at(row) };
+            for (index, part) in split(subjects.at(row), olds.at(row)).enumerate() {
+                out.extend([if index == 0 { "" } else { new }, part]);
+            }
+            Ok(())
+        })
+    })
+}
+
+pub(super) fn split_part(arguments: Vec<Node>) -> Node {
+    Node::kernel(TEXT, arguments, |arguments| {
+        let (subjects, separators) = (texts(&arguments[0]), texts(&arguments[1]));
+        let numbers = values::<Int64Type>(&arguments[2]);
+        rows::slice(arguments, |row| {
+            let mut parts = split(subjects.at(row), separators.at(row));
+            let index = numbers.at(row) + if numbers.at(row) < 0 { parts.clone().count() as i64 } else { -1 };
+            usize::try_from(index).ok().and_then(|index| parts.nth(index)).unwrap_or("")
+        })
+    })
+}
+
+pub(super) fn position(arguments: Vec<Node>) -> Node {
+    Node::kernel(DataType::Int64, arguments, |arguments| {
+        let (subjects, parts) = (texts(&arguments[0]), texts(&arguments[1]));
+        Ok(Arc::new(rows::map::<Int64Type>(arguments, |row| {
+            let text = subjects.at(row);
+            Ok(text.find(parts.at(row)).map_or(0, |offset| characters(&text[..offset]) as i64 + 1))
+        })?))
+    })
+}
+
+pub(super) fn test(arguments: Vec<Node>, holds: impl Fn(&str, &str) -> bool + Send + Sync + 'static) -> Node {
+    Node::kernel(DataType::Boolean, arguments, move |arguments| {
+        let (subjects, parts) = (texts(&arguments[0]), texts(&arguments[1]));
+        Ok(rows::test(arguments, |row| holds(subjects.at(row), parts.at(row))))
+    })
+}

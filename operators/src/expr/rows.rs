@@ -1,0 +1,185 @@
+//! The loops that kernels are made of. An argument of one row stands for that value in every row.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, BooleanArray, Datum, PrimitiveArray, StringViewArray,
+    StringViewBuilder, UInt32Array,
+};
+use arrow::buffer::{BooleanBuffer, NullBuffer};
+use arrow::error::ArrowError;
+use millrun_engine::printable;
+
+/// How much of an expression or a value an error message shows.
+const EXCERPT_CHARACTERS: usize = 200;
+
+/// A result whose error is a cause alone: the caller knows which expression it belongs to.
+pub(super) type Outcome<T = ArrayRef> = Result<T, String>;
+
+pub(super) fn cause(error: ArrowError) -> String {
+    error.to_string()
+}
+
+/// The start of `text`, safe to show on a terminal.
+pub(super) fn excerpt(text: &str) -> Cow<'_, str> {
+    match text.char_indices().nth(EXCERPT_CHARACTERS) {
+        Some((end, _)) => format!("{}…", printable(&text[..end])).into(),
+        None => printable(text),
+    }
+}
+
+/// The number of rows that a kernel makes of `arguments`.
+pub(super) fn count(arguments: &[ArrayRef]) -> usize {
+    arguments.iter().map(|argument| argument.len()).max().unwrap_or(1)
+}
+
+/// The rows in which any argument is null.
+pub(super) fn nulls(arguments: &[ArrayRef]) -> Option<NullBuffer> {
+    let rows = count(arguments);
+    arguments.iter().fold(None, |all, argument| match argument.logical_nulls() {
+        Some(own) if own.null_count() == own.len() => Some(NullBuffer::new_null(rows)),
+        Some(own) if own.null_count() > 0 => NullBuffer::union(all.as_ref(), Some(&own)),
+        _ => all,
+    })
+}
+
+/// `array` with `rows` rows.
+pub(super) fn spread(array: &ArrayRef, rows: usize) -> Outcome {
+    if array.len() == rows {
+        return Ok(array.clone());
+    }
+    arrow::compute::take(array, &UInt32Array::from(vec![0; rows]), None).map_err(cause)
+}
+
+/// The rows that are not null.
+pub(super) fn present(array: &ArrayRef, rows: usize) -> BooleanBuffer {
+    match array.logical_nulls() {
+        Some(nulls) if nulls.len() == rows => nulls.into_inner(),
+        Some(nulls) if nulls.is_null(0) => BooleanBuffer::new_unset(rows),
+        _ => BooleanBuffer::new_set(rows),
+    }
+}
+
+/// An argument as Arrow's kernels take it.
+pub(super) struct Operand<'a>(pub(super) &'a ArrayRef);
+
+impl Datum for Operand<'_> {
+    fn get(&self) -> (&dyn Array, bool) {
+        (self.0.as_ref(), self.0.len() == 1)
+    }
+}
+
+/// Reads an argument by row.
+pub(super) struct Values<'a, T: ?Sized> {
+    values: &'a T,
+    step: usize,
+}
+
+pub(super) fn texts(array: &ArrayRef) -> Values<'_, StringViewArray> {
+    Values { values: array.as_string_view(), step: usize::from(array.len() != 1) }
+}
+
+pub(super) fn values<T: ArrowPrimitiveType>(array: &ArrayRef) -> Values<'_, [T::Native]> {
+    Values { values: array.as_primitive::<T>().values(), step: usize::from(array.len() != 1) }
+}
+
+impl<'a> Values<'a, StringViewArray> {
+    #[inline]
+    pub(super) fn at(&self, row: usize) -> &'a str {
+        self.values.value(row * self.step)
+    }
+}
+
+impl<T: Copy> Values<'_, [T]> {
+    #[inline]
+    pub(super) fn at(&self, row: usize) -> T {
+        self.values[row * self.step]
+    }
+}
+
+fn is_null(nulls: &Option<NullBuffer>, row: usize) -> bool {
+    nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))
+}
+
+/// A value for each row in which no argument is null.
+pub(super) fn map<T: ArrowPrimitiveType>(
+    arguments: &[ArrayRef],
+    mut value: impl FnMut(usize) -> Outcome<T::Native>,
+) -> Outcome<PrimitiveArray<T>> {
+    let nulls = nulls(arguments);
+    let mut results = vec![T::Native::default(); count(arguments)];
+    for (row, result) in results.iter_mut().enumerate() {
+        if !is_null(&nulls, row) {
+            *result = value(row)?;
+        }
+    }
+    Ok(PrimitiveArray::new(results.into(), nulls))
+}
+
+/// A boolean for each row in which no argument is null.
+pub(super) fn test(arguments: &[ArrayRef], mut holds: impl FnMut(usize) -> bool) -> ArrayRef {
+    let nulls = nulls(arguments);
+    let bits = BooleanBuffer::collect_bool(count(arguments), |row| !is_null(&nulls, row) && holds(row));
+    Arc::new(BooleanArray::new(bits, nulls))
+}
+
+/// A text, written to an empty buffer, for each of `rows` rows but the `nulls`.
+pub(super) fn write_rows(
+    rows: usize,
+    nulls: Option<NullBuffer>,
+    mut write: impl FnMut(usize, &mut String) -> Outcome<()>,
+) -> Outcome {
+    let mut builder = StringViewBuilder::with_capacity(rows);
+    let mut buffer = String::new();
+    for row in 0..rows {
+        if is_null(&nulls, row) {
+            builder.append_null();
+        } else {
+            buffer.clear();
+            write(row, &mut buffer)?;
+            builder.try_append_value(&buffer).map_err(cause)?;
+        }
+    }
+    Ok(Arc::new(builder.finish()))
+}
+
+/// A text, written to an empty buffer, for each row in which no argument is null.
+pub(super) fn write(arguments: &[ArrayRef], write: impl FnMut(usize, &mut String) -> Outcome<()>) -> Outcome {
+    write_rows(count(arguments), nulls(arguments), write)
+}
+
+/// A borrowed text for each row in which no argument is null.
+pub(super) fn slice<'a>(arguments: &[ArrayRef], mut part: impl FnMut(usize) -> &'a str) -> Outcome {
+    let (rows, nulls) = (count(arguments), nulls(arguments));
+    let mut builder = StringViewBuilder::with_capacity(rows);
+    (0..rows).for_each(|row| builder.append_option((!is_null(&nulls, row)).then(|| part(row))));
+    Ok(Arc::new(builder.finish()))
+}
+
+/// Runs `operation` over two arguments, null rows included, so that the loop has no exit and can be vectorized.
+/// It returns a result and whether it failed. The error is the first row that failed and is not null.
+#[inline]
+pub(super) fn pairwise<T: ArrowPrimitiveType>(
+    arguments: &[ArrayRef],
+    operation: impl Fn(T::Native, T::Native) -> (T::Native, bool),
+) -> Result<PrimitiveArray<T>, usize> {
+    let (left, right) = (values::<T>(&arguments[0]), values::<T>(&arguments[1]));
+    let mut failed = false;
+    let mut run = |a, b| {
+        let (result, failure) = operation(a, b);
+        failed |= failure;
+        result
+    };
+    let results: Vec<T::Native> = match (left.values, right.values) {
+        (left, &[b]) => left.iter().map(|&a| run(a, b)).collect(),
+        (&[a], right) => right.iter().map(|&b| run(a, b)).collect(),
+        (left, right) => left.iter().zip(right).map(|(&a, &b)| run(a, b)).collect(),
+    };
+    let nulls = nulls(arguments);
+    let fails = |row: &usize| !is_null(&nulls, *row) && operation(left.at(*row), right.at(*row)).1;
+    if failed && let Some(row) = (0..results.len()).find(fails) {
+        return Err(row);
+    }
+    Ok(PrimitiveArray::new(results.into(), nulls))
+}
