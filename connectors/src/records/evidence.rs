@@ -1,0 +1,237 @@
+//! What has been seen of an input's columns, and the shape of the batches that follows from it.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, UInt32Array, new_null_array};
+use arrow::buffer::Buffer;
+use arrow::compute::take;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use millrun_engine::{Demand, Error, Misfit, Rest, Result, Spelling, TEXT, Usage, no_such_column};
+
+use super::column::{Chunk, Column};
+use super::names::Names;
+use super::options::Options;
+use super::reading::{Role, Rule};
+use super::seen::{IN_JSON, IN_TEXT, Seen};
+use super::table::{Cell, Wanted};
+use super::value::{Kind, Syntax, Value};
+
+/// The columns of an input, in order, and the kinds of value that each has shown.
+#[derive(Clone, Debug, Default)]
+pub struct Evidence {
+    pub(super) names: Names,
+    pub(super) columns: Vec<Notes>,
+    pub(super) rows: usize,
+    /// Whether any row may bring a new column, as in JSON.
+    pub(super) open: bool,
+}
+
+/// What is known of one column.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Notes {
+    pub seen: Seen,
+    /// Its types in typed files.
+    types: Vec<DataType>,
+}
+
+impl Notes {
+    fn add(&mut self, seen: Seen, types: &[DataType]) {
+        self.seen = self.seen.and(seen);
+        for data_type in types {
+            if !self.types.contains(data_type) {
+                self.types.push(data_type.clone());
+            }
+        }
+    }
+}
+
+/// The roles in which a column is read: as a column of the input, and as one that the job names.
+fn roles(demand: &Demand, name: &str) -> [Option<Role>; 2] {
+    let named = demand.usage(name).map(|usage| match usage {
+        Usage::Presence | Usage::Key if demand.rest == Rest::Typed => Role::Stored,
+        Usage::Presence => Role::Presence,
+        Usage::Text => Role::Text,
+        Usage::Number => Role::Number,
+        Usage::Time => Role::Time,
+        Usage::Key => Role::Key,
+        Usage::Any => Role::Any,
+    });
+    match demand.rest {
+        Rest::Dropped => [None, named],
+        Rest::Typed => [named.or(Some(Role::Stored)), None],
+        Rest::Spelled { kinds } => [Some(if kinds { Role::Kinds } else { Role::Spelled }), named],
+    }
+}
+
+impl Evidence {
+    /// The number of well-formed rows observed.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// Adds what was seen elsewhere. Its new columns go last.
+    pub fn merge(&mut self, other: &Evidence) {
+        for (theirs, notes) in other.columns.iter().enumerate() {
+            let slot = self.names.adopt(&other.names, theirs);
+            self.notes(slot).add(notes.seen, &notes.types);
+        }
+        self.rows += other.rows;
+        self.open |= other.open;
+    }
+
+    /// Adds a column of a typed file that is read along with the text.
+    pub fn add_field(&mut self, field: &Field) {
+        let slot = self.names.find_or_add(field.name(), true);
+        let data_type = if field.data_type().is_string() { TEXT } else { field.data_type().clone() };
+        self.notes(slot).add(Seen::of_type(&data_type), &[data_type]);
+    }
+
+    /// Adds one value of a column, such as that of a `key=value` folder.
+    pub fn add_text(&mut self, name: &str, text: Option<&str>) {
+        let slot = self.names.find_or_add(name, true);
+        let seen = text.map(|text| Seen::of(&Value { text: text.into(), kind: Kind::Open }));
+        self.notes(slot).add(seen.unwrap_or_default().and(IN_TEXT), &[]);
+    }
+
+    /// Whether the job would fail for want of something that the rest of the input may hold: a JSON field that it
+    /// names, or a value that settles how `01/02/2024` or `1,234` is meant. If so, observe all the input that can be.
+    pub fn is_unsettled(&self, demand: &Demand, options: &Options) -> bool {
+        let unseen = demand.columns.iter().any(|(name, _)| self.names.find(name).is_none());
+        let unsettled = |slot: usize| {
+            self.rules(slot, demand, options).any(|rule| rule.reading(self.columns[slot].seen).is_unsettled())
+        };
+        (unseen && self.open) || (0..self.names.len()).any(unsettled)
+    }
+
+    /// The shape of the batches that serve `demand`.
+    ///
+    /// A column that the job names must have been seen, unless it may yet appear in JSON that can't be read twice.
+    pub fn shape(&self, demand: &Demand, options: &Options) -> Result<Shape> {
+        let mut evidence = self.clone();
+        // With no columns at all, as in an empty file, there is nothing to check a name against.
+        let may_lack = (self.open && demand.misfit != Misfit::Restart) || self.names.len() == 0;
+        let declared = options.types.iter().map(|(name, _)| name).filter(|_| !self.open);
+        let named = demand.columns.iter().map(|(name, _)| name);
+        for name in named.chain(declared).filter(|name| self.names.find(name).is_none()) {
+            if !may_lack {
+                return Err(no_such_column(name, self.names.iter()));
+            }
+            let slot = evidence.names.find_or_add(name, self.open && !name.contains('.'));
+            evidence.notes(slot).add(if self.open { IN_JSON } else { IN_TEXT }.into(), &[]);
+        }
+
+        let output = |slot: usize, role, twin| {
+            let (name, rule) = (evidence.names.name(slot), evidence.rule(slot, role, demand, options));
+            Output { slot, twin, column: Column::new(name, rule, evidence.columns[slot].seen) }
+        };
+        let mut outputs: Vec<Output> = (0..evidence.names.len())
+            .filter(|&slot| evidence.names.is_outermost(slot))
+            .filter_map(|slot| Some(output(slot, roles(demand, evidence.names.name(slot))[0]?, false)))
+            .collect();
+        for (name, _) in &demand.columns {
+            let (Some(slot), [whole, named]) = (evidence.names.find(name), roles(demand, name)) else { continue };
+            if let Some(role) = named.or(whole.filter(|_| !evidence.names.is_outermost(slot))) {
+                outputs.push(output(slot, role, demand.rest != Rest::Dropped));
+            }
+        }
+        Ok(Shape {
+            schema: schema_of(&outputs, demand.records),
+            outputs,
+            names: evidence.names,
+            wanted: Wanted::new(demand),
+            misfit: demand.misfit,
+            records: demand.records,
+            open: self.open,
+        })
+    }
+
+    pub(super) fn notes(&mut self, slot: usize) -> &mut Notes {
+        self.columns.resize_with(self.columns.len().max(slot + 1), Notes::default);
+        &mut self.columns[slot]
+    }
+
+    /// The rule of each role in which a column is read.
+    pub(super) fn rules(&self, slot: usize, demand: &Demand, options: &Options) -> impl Iterator<Item = Rule> + use<> {
+        let rule = |role: Option<Role>| Some(self.rule(slot, role?, demand, options));
+        roles(demand, self.names.name(slot)).map(rule).into_iter().flatten()
+    }
+
+    fn rule(&self, slot: usize, role: Role, demand: &Demand, options: &Options) -> Rule {
+        Rule {
+            role,
+            declared: options.declared(self.names.name(slot)),
+            typed: if let [only] = &self.columns[slot].types[..] { Some(only.clone()) } else { None },
+            misfit: demand.misfit,
+            decimal_comma: options.decimal_comma,
+            time_zone: options.time_zone,
+        }
+    }
+}
+
+/// A column of the batches.
+#[derive(Clone, Debug)]
+pub(super) struct Output {
+    /// The input's column that it is read from.
+    pub slot: usize,
+    /// Whether it is there only for expressions.
+    twin: bool,
+    pub column: Column,
+}
+
+impl Output {
+    /// An array of `rows` times one value.
+    pub fn repeat(&self, text: Option<&str>, rows: usize) -> Result<ArrayRef> {
+        let Some(text) = text else { return Ok(new_null_array(&self.column.reading.data_type(), rows)) };
+        let field = Buffer::from_vec(format!("\"{}\"", text.replace('"', "\"\"")).into_bytes());
+        let (mut column, mut problems) = (self.column.clone(), Vec::new());
+        if column.rule.misfit == Misfit::Widen {
+            column.rule.misfit = Misfit::Reject;
+        }
+        let value = column
+            .decode(&Chunk::new(&field, Syntax::Csv, true), &field, &[Cell::new(0, field.len())], &mut problems)
+            .map_err(|misfit| Error::Misfit(misfit.reason))?;
+        match problems.pop() {
+            Some(problem) => Err(Error::Data(format!("in a folder's name, {}", problem.reason))),
+            None => Ok(take(&value, &UInt32Array::from_value(0, rows), None)?),
+        }
+    }
+}
+
+pub(super) fn schema_of(outputs: &[Output], records: bool) -> SchemaRef {
+    let fields = outputs.iter().map(|Output { twin, column, .. }| {
+        let field = column.reading.field(&column.name);
+        if *twin { Spelling::Twin.mark(field) } else { field }
+    });
+    let record = records.then(|| Field::new(Demand::RECORD, TEXT, true));
+    Arc::new(Schema::new(fields.chain(record).collect::<Vec<_>>()))
+}
+
+/// The columns that all files of an input are decoded to.
+#[derive(Clone, Debug)]
+pub struct Shape {
+    pub(super) schema: SchemaRef,
+    pub(super) outputs: Vec<Output>,
+    pub(super) names: Names,
+    pub(super) wanted: Wanted,
+    pub(super) misfit: Misfit,
+    pub(super) records: bool,
+    open: bool,
+}
+
+impl Shape {
+    /// The schema of the batches, until a column widens.
+    pub fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    /// Whether no value can be a misfit, in files whose headers were observed.
+    pub fn is_certain(&self) -> bool {
+        let is_final = |Output { column, .. }: &Output| column.rule.is_final(column.seen);
+        !(self.open && self.wanted.all) && self.outputs.iter().all(is_final)
+    }
+
+    /// The column at `index` of the schema, for `rows` rows that all have the value `text`.
+    pub fn repeat(&self, index: usize, text: Option<&str>, rows: usize) -> Result<ArrayRef> {
+        self.outputs.get(index).map_or_else(|| Ok(new_null_array(&TEXT, rows)), |output| output.repeat(text, rows))
+    }
+}
