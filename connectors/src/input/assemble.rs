@@ -87,7 +87,12 @@ pub(super) struct Assembly {
 
 impl Assembly {
     /// `constants` has the one value of each column of `table` that the file's folders give.
-    pub fn new(table: &SchemaRef, file: &Schema, constants: Vec<Option<ArrayRef>>, demand: &Demand) -> Assembly {
+    pub fn new(
+        table: &SchemaRef,
+        (name, file): (&str, &Schema),
+        constants: Vec<Option<ArrayRef>>,
+        demand: &Demand,
+    ) -> Result<Assembly> {
         let mut fills: Vec<Fill> =
             constants.into_iter().map(|value| value.map_or(Fill::Null, Fill::Constant)).collect();
         let (mut places, mut reads) = (Places::default(), Vec::new());
@@ -95,12 +100,19 @@ impl Assembly {
         for (column, place) in places.of(file).into_iter().enumerate() {
             if let Some(fill @ Fill::Null) = fills.get_mut(place) {
                 let field = table.field(place);
+                let (own, target) = (file.field(column).data_type(), field.data_type());
+                if !is_lossless(own, target) {
+                    let column = field.name();
+                    return Err(Error::Data(format!(
+                        "{name}: column '{column}' is {own}, and can't be read as {target}"
+                    )));
+                }
                 let is_key = demand.rest == Rest::Dropped && demand.usage(field.name()) == Some(Usage::Key);
                 *fill = Fill::Read(reads.len(), is_key && *field.data_type() == TEXT);
                 reads.push((column, place));
             }
         }
-        Assembly { schema: table.clone(), fills, reads }
+        Ok(Assembly { schema: table.clone(), fills, reads })
     }
 
     /// The file's columns that [`Assembly::assemble`] takes, and whether each may come as a dictionary.
@@ -137,6 +149,15 @@ impl Assembly {
         }
         Ok(RecordBatch::try_new_with_options(schema, columns, &RecordBatchOptions::new().with_row_count(Some(rows)))?)
     }
+}
+
+/// Whether a cast keeps each value or else fails. A declared type, or one inferred from text, may be any.
+fn is_lossless(own: &DataType, target: &DataType) -> bool {
+    let is_checked = *own == TEXT || own.is_integer() && target.is_numeric();
+    is_checked
+        || *target == TEXT
+        || own.is_nested() && target.is_nested()
+        || widen(own, target).as_ref() == Some(target)
 }
 
 /// Whether `column` has the one form of dictionary that [`Usage::Key`] allows, with any nulls in its keys.

@@ -4,15 +4,19 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use millrun_engine::{Error, Operator, Origin, Outbox, Packet, Result};
+use millrun_engine::{Counter, Error, Operator, Origin, Outbox, Packet, Result, counter};
 
 use super::assemble::Assembly;
 use super::lines::Utf8;
 use super::plan::Plan;
+use crate::records::Decoder;
+
+const NOT_UTF8: &str = "the text is not UTF-8, or not in the encoding that --encoding names";
 
 /// What decodes the packets of one input.
 pub(super) enum Decoding {
-    Lines { assembly: Assembly, words_only: bool },
+    Lines(Assembly),
+    Records(Box<Decoder>),
     Columns(Assembly),
 }
 
@@ -20,20 +24,22 @@ pub(super) struct Decode {
     plan: Arc<Plan>,
     /// The latest inputs, since the packets of several may alternate.
     recent: VecDeque<(usize, Decoding)>,
+    rows: Counter,
 }
 
 impl Decode {
     pub fn new(plan: &Arc<Plan>) -> Decode {
-        Decode { plan: plan.clone(), recent: VecDeque::new() }
+        Decode { plan: plan.clone(), recent: VecDeque::new(), rows: plan.reads.context.counter(counter::INPUT_ROWS) }
     }
 
-    fn decoding(&mut self, input: usize) -> Result<&mut Decoding> {
+    /// The place in `recent` of what decodes `input`.
+    fn recall(&mut self, input: usize) -> Result<usize> {
         if let Some(index) = self.recent.iter().position(|(known, _)| *known == input) {
-            return Ok(&mut self.recent[index].1);
+            return Ok(index);
         }
-        self.recent.truncate(self.plan.context.lanes());
+        self.recent.truncate(self.plan.reads.context.lanes());
         self.recent.push_front((input, self.plan.decoding(input)?));
-        Ok(&mut self.recent[0].1)
+        Ok(0)
     }
 }
 
@@ -44,29 +50,30 @@ pub(super) fn origin_of(packet: &Packet) -> Result<&Origin> {
 impl Operator for Decode {
     fn push(&mut self, packet: Packet, out: &mut Outbox) -> Result<()> {
         let origin = origin_of(&packet)?;
-        match self.decoding(origin.input)? {
+        let (index, Plan { reads, rejects, .. }) = (self.recall(origin.input)?, &*self.plan);
+        let batch = match &mut self.recent[index].1 {
             Decoding::Columns(assembly) => {
-                out.send(packet.with(assembly.assemble(
-                    packet.batch.columns(),
-                    packet.batch.num_rows(),
-                    &origin.name,
-                )?));
-                Ok(())
+                assembly.assemble(packet.batch.columns(), packet.batch.num_rows(), &origin.name)?
             }
-            Decoding::Lines { assembly, words_only } => {
+            Decoding::Records(decoder) => {
+                let batch = decoder.decode(packet.bytes()?, origin, rejects)?;
+                self.rows.add(batch.num_rows());
+                batch
+            }
+            Decoding::Lines(assembly) => {
                 let take = |text: Utf8, origin: Origin| {
-                    let lines: ArrayRef = Arc::new(if *words_only { text.whole() } else { text.lines() });
-                    // A line is its own record too.
+                    let lines: ArrayRef = Arc::new(if reads.demand.words_only { text.whole() } else { text.lines() });
                     let batch = assembly.assemble(&[lines.clone(), lines.clone()], lines.len(), &origin.name)?;
                     out.send(Packet { origin: Some(origin), ..packet.with(batch) });
                     Ok(())
                 };
-                let refuse = |_: &[u8], Origin { name, line, .. }: &Origin| {
-                    let reason = "the text is not UTF-8; name its encoding with --encoding";
-                    Err(Error::Data(format!("{name}, line {line}: {reason}")))
-                };
-                Utf8::runs(packet.bytes()?, origin.clone(), take, refuse)
+                let refuse = |line: &[u8], origin: &Origin| rejects.reject(origin, origin.line, line, NOT_UTF8);
+                return Utf8::runs(packet.bytes()?, origin.clone(), take, refuse);
             }
+        };
+        if batch.num_rows() > 0 {
+            out.send(packet.with(batch));
         }
+        Ok(())
     }
 }

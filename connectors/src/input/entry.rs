@@ -8,12 +8,16 @@ use std::sync::Arc;
 use encoding_rs::Encoding;
 use millrun_engine::{Context, Counter, Error, IoContext, Origin, Result};
 
+use super::folders::Folders;
 use super::listing::{Found, STDIN};
 use super::pipe::Pipe;
 use super::transcode::to_utf8;
 use crate::{Codec, Format};
 
 const PACKED_BUFFER_BYTES: u64 = 64 << 10;
+
+/// The least buffer for a small file, whose size may be wrong, as in `/proc`.
+const SMALL_BUFFER_BYTES: u64 = 4 << 10;
 
 /// Where an entry's bytes are.
 pub(super) enum Store {
@@ -27,6 +31,7 @@ pub(super) struct Entry {
     pub index: usize,
     pub name: Arc<str>,
     pub path: PathBuf,
+    pub folders: Folders,
     pub store: Store,
     pub format: Format,
     pub codec: Option<Codec>,
@@ -38,7 +43,7 @@ impl Entry {
         let Found { path, size } = found;
         let name = if path.as_os_str() == STDIN { "standard input".into() } else { path.to_string_lossy().into() };
         let store = size.map_or_else(|| Store::Pipe(Pipe::new(path.clone(), context)), |size| Store::File { size });
-        Entry { index, name, codec: Codec::of_path(&path), path, store, format, encoding }
+        Entry { index, name, codec: Codec::of_path(&path), folders: Folders::of(&path), path, store, format, encoding }
     }
 
     /// Its size on disk, unless it is a pipe.
@@ -47,6 +52,13 @@ impl Entry {
             Store::File { size } => Some(size),
             Store::Pipe(_) => None,
         }
+    }
+
+    /// A size of up to `most` for a buffer to read it through, so that a small file takes a small one.
+    pub fn buffer_bytes(&self, most: usize) -> usize {
+        let growth = if self.codec.is_some() { 8 } else { 1 };
+        let expected = self.size().unwrap_or(u64::MAX).saturating_mul(growth).saturating_add(SMALL_BUFFER_BYTES);
+        expected.min(most as u64) as usize
     }
 
     /// A place in it.

@@ -10,14 +10,20 @@ mod dataset;
 mod decode;
 mod entry;
 mod feed;
+mod folders;
 mod lines;
 mod listing;
 mod pipe;
 mod plan;
 mod positioned;
 mod prune;
+mod sample;
 mod scan;
 mod source;
+mod survey;
+mod table;
+#[cfg(test)]
+mod table_tests;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
@@ -32,9 +38,10 @@ pub use dataset::Dataset;
 use encoding_rs::{Encoding, UTF_8};
 use entry::Entry;
 pub use lines::{LINE, line_offsets};
-use millrun_engine::{Context, Error, Result};
+use millrun_engine::{Context, Error, Result, counter};
 
 use crate::Format;
+use crate::records::{Options, Rejects};
 
 /// What a job reads. It is only a description, and does no I/O.
 ///
@@ -50,9 +57,11 @@ pub struct Input {
     columns: Option<Vec<String>>,
     types: Option<String>,
     decimal_comma: bool,
-    null: Option<String>,
+    nulls: Vec<String>,
     pattern: Option<String>,
+    time_zone: Option<String>,
     bad_rows: Option<PathBuf>,
+    overwrite_bad_rows: bool,
 }
 
 impl Input {
@@ -117,7 +126,7 @@ impl Input {
         Input { encoding: Some(label.into()), ..self }
     }
 
-    /// The separator of CSV fields.
+    /// The separator of CSV fields. Like [`Input::columns`], it makes a `.txt` or `.log` file a table.
     pub fn delimiter(self, delimiter: u8) -> Input {
         Input { delimiter: Some(delimiter), ..self }
     }
@@ -137,9 +146,10 @@ impl Input {
         Input { decimal_comma: true, ..self }
     }
 
-    /// Reads a field that holds `text` as null.
-    pub fn null(self, text: impl Into<String>) -> Input {
-        Input { null: Some(text.into()), ..self }
+    /// Reads a field that holds `text` as null. There may be several such spellings.
+    pub fn null(mut self, text: impl Into<String>) -> Input {
+        self.nulls.push(text.into());
+        self
     }
 
     /// Makes a column of each named group of `regex`, which every line must match.
@@ -147,13 +157,24 @@ impl Input {
         Input { pattern: Some(regex.into()), ..self }
     }
 
+    /// The zone of times that have no offset, in a column where others have one. It is UTC by default.
+    pub fn time_zone(self, name: impl Into<String>) -> Input {
+        Input { time_zone: Some(name.into()), ..self }
+    }
+
     /// Sets bad rows aside in the file at `path` and goes on, where the job would else fail.
     pub fn bad_rows(self, path: impl AsRef<Path>) -> Input {
         Input { bad_rows: Some(path.as_ref().into()), ..self }
     }
 
-    /// Lists the files.
+    /// Empties a file of [bad rows](Input::bad_rows) that an earlier job left, which would else be added to.
+    pub fn overwrite_bad_rows(self) -> Input {
+        Input { overwrite_bad_rows: true, ..self }
+    }
+
+    /// Lists the files, and makes the file of bad rows.
     pub fn open(&self, context: &Context) -> Result<Dataset> {
+        let options = self.options()?;
         let encoding = self.encoding.as_ref().map_or(Ok(UTF_8), |label| {
             Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
                 Error::Usage(format!("--encoding '{label}' is unknown; try utf-8, latin1, utf-16le, shift_jis or gbk"))
@@ -163,11 +184,36 @@ impl Input {
             let format = self.format_of(&found.path)?;
             Ok(Arc::new(Entry::new(index, found, format, encoding, context)))
         });
-        Dataset::new(self, entries.collect::<Result<_>>()?, context)
+        let entries = entries.collect::<Result<Vec<_>>>()?;
+        let (format, rejects) = (self.format_of(Path::new("the input"))?, self.rejects(&entries, context)?);
+        Dataset::new(entries, format, options, rejects, context)
+    }
+
+    fn options(&self) -> Result<Options> {
+        let mut options = Options::default();
+        (options.decimal_comma, options.nulls) = (self.decimal_comma, self.nulls.clone());
+        self.delimiter.iter().try_for_each(|&byte| options.set_delimiter(&char::from(byte).to_string()))?;
+        self.columns.iter().try_for_each(|names| options.set_columns(&names.join(",")))?;
+        self.types.iter().try_for_each(|types| options.set_types(types))?;
+        self.pattern.iter().try_for_each(|pattern| options.set_pattern(pattern))?;
+        self.time_zone.iter().try_for_each(|name| options.set_time_zone(name))?;
+        Ok(options)
+    }
+
+    fn rejects(&self, entries: &[Arc<Entry>], context: &Context) -> Result<Rejects> {
+        let Some(path) = &self.bad_rows else { return Ok(Rejects::fail()) };
+        let counter = context.counter(counter::BAD_ROWS);
+        // The file is not touched before it is known not to be an input.
+        let untouched = Rejects::file_if_needed(path, counter.clone())?;
+        entries.iter().try_for_each(|entry| untouched.refuse_input(&entry.path))?;
+        Rejects::file(path, self.overwrite_bad_rows, counter)
     }
 
     fn format_of(&self, path: &Path) -> Result<Format> {
-        let format = self.format.or(Format::of_path(path)).or(self.default_format).unwrap_or(Format::Csv);
+        let has_fields = self.delimiter.is_some() || self.columns.is_some();
+        let implied =
+            Format::of_path(path).or(self.default_format).filter(|&format| format != Format::Text || !has_fields);
+        let format = self.format.or(implied).unwrap_or(Format::Csv);
         if !self.lines_unless_columnar && self.pattern.is_none() {
             return Ok(format);
         }

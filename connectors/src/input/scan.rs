@@ -18,9 +18,6 @@ use super::source::{Piece, Reading, Split};
 /// A turn comes within microseconds, unless the disk is slow or the lane ahead has lost its core.
 const SPINS_BEFORE_SLEEP: usize = 1000;
 
-/// The least buffer for a small file, whose size may be wrong, as in `/proc`.
-const SMALL_BUFFER_BYTES: usize = 4 << 10;
-
 /// The text before the first record.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Preamble {
@@ -111,9 +108,7 @@ impl Stream {
         let (mut reader, offset) = entry.text(scan.byte_counter.clone(), scan.keep)?;
         let mut preamble = reader.by_ref().take(scan.preamble.bytes);
         io::copy(&mut preamble, &mut io::sink()).map_err(|cause| entry.read_error(cause))?;
-        let growth = if entry.codec.is_some() { 8 } else { 1 };
-        let expected = entry.size().map_or(u64::MAX, |size| size.saturating_mul(growth) + SMALL_BUFFER_BYTES as u64);
-        let buffer = vec![0; expected.min(scan.block_bytes as u64) as usize];
+        let buffer = vec![0; entry.buffer_bytes(scan.block_bytes)];
         Ok(Stream { reader: Some(reader), buffer, cutter: scan.cutter(offset) })
     }
 

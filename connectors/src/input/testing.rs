@@ -41,7 +41,8 @@ impl Folder {
 }
 
 pub(super) fn context(threads: usize, batch_bytes: Option<usize>) -> Context {
-    Context::new(&Settings { threads: Some(threads), memory: Some(1 << 30), batch_bytes, temp_dir: None }).unwrap()
+    Context::new(&Settings { threads: Some(threads), memory: Some(1 << 30), batch_bytes, ..Settings::default() })
+        .unwrap()
 }
 
 struct Collect(Arc<Mutex<Vec<Packet>>>);

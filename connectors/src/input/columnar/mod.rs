@@ -3,7 +3,7 @@
 mod ipc;
 mod parquet;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 mod types;
 
 use std::fs::File;
@@ -77,7 +77,8 @@ pub(super) struct Columnar {
 
 impl Columnar {
     pub fn open(entry: &Arc<Entry>, context: &Context) -> Result<Columnar> {
-        let copy = (entry.size().is_none() || entry.codec.is_some()).then(|| copy(entry, context)).transpose()?;
+        let is_packed = || entry.codec.is_some() && !is_bare_parquet(entry);
+        let copy = (entry.size().is_none() || is_packed()).then(|| copy(entry, context)).transpose()?;
         let mut columnar = Columnar { entry: entry.clone(), copy, schema: Schema::empty() };
         let (file, size) = columnar.file()?;
         let read_schema = if entry.format == Format::Parquet { parquet::schema } else { ipc::schema };
@@ -145,6 +146,12 @@ fn split(entry: Arc<Entry>, portion: Portion, rows: Counter) -> Split {
 fn guard<T>(entry: &Entry, decode: impl FnOnce() -> Decoded<T>) -> Result<T> {
     let decoded = catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err("the file is damaged".into()));
     decoded.map_err(|cause| Error::Data(format!("{} can't be read as {}: {cause}", entry.name, entry.format.name())))
+}
+
+/// A name such as `a.parquet.gz` often tells only how the pages within are compressed.
+fn is_bare_parquet(entry: &Entry) -> bool {
+    let mut magic = [0; 4];
+    File::open(&entry.path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *b"PAR1"
 }
 
 fn copy(entry: &Arc<Entry>, context: &Context) -> Result<Arc<File>> {

@@ -6,7 +6,8 @@ use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Fields, Schema, TimeUnit};
+use arrow::array::AsArray;
+use arrow::datatypes::{DataType, Fields, IntervalUnit, IntervalYearMonthType, Schema, TimeUnit};
 use bytes::Bytes;
 use millrun_engine::TEXT;
 use parquet::arrow::ProjectionMask;
@@ -176,6 +177,9 @@ struct Reader {
 impl Reader {
     fn read(&self, index: usize, rows: Range<usize>) -> Decoded<Batches> {
         let group = self.footer.metadata().row_group(index);
+        if rows.start == 0 {
+            self.refuse_months(index)?;
+        }
         let footer = retyped(&self.footer, |column, data_type| {
             let is_key = *data_type == TEXT && self.request.columns.contains(&(column, true));
             match is_key && leaves(&self.footer, column).all(|leaf| is_all_dictionary(group.column(leaf))) {
@@ -200,6 +204,28 @@ impl Reader {
             Some(Err(cause)) => Some(Err(cause.into())),
             None => (left > 0).then(|| Err(miscounted())),
         })))
+    }
+
+    /// The decoder would drop the months of an interval in silence.
+    fn refuse_months(&self, group: usize) -> Decoded<()> {
+        for &(column, _) in &self.request.columns {
+            let field = self.footer.schema().field(column);
+            if *field.data_type() != DataType::Interval(IntervalUnit::DayTime) {
+                continue;
+            }
+            let months = DataType::Interval(IntervalUnit::YearMonth);
+            let footer = retyped(&self.footer, |index, own| if index == column { &months } else { own }.clone())?;
+            let mask = ProjectionMask::roots(footer.parquet_schema(), [column]);
+            let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(self.file.clone(), footer);
+            for batch in builder.with_row_groups(vec![group]).with_projection(mask).build()? {
+                if batch?.column(0).as_primitive::<IntervalYearMonthType>().iter().flatten().any(|months| months != 0) {
+                    return Err(
+                        format!("column '{}' has intervals of months, which are not supported", field.name()).into()
+                    );
+                }
+            }
+        }
+        Ok(())
     }
 
     fn row_bytes(&self, group: &RowGroupMetaData) -> usize {

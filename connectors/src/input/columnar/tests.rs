@@ -9,6 +9,7 @@ use arrow::ipc::CompressionType;
 use arrow::ipc::writer::{FileWriter, IpcWriteOptions, StreamWriter};
 use millrun_engine::{Comparison, Constraint, Demand, Packet, Rest, TEXT, Usage, counter};
 use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::file::properties::WriterProperties;
 
 use super::super::Input;
@@ -158,6 +159,27 @@ fn a_cut_off_or_damaged_file_is_named() {
             read(&damaged);
         }
     }
+}
+
+#[test]
+fn a_codec_in_the_name_may_be_that_of_the_pages() {
+    let folder = Folder::with(&[("a.parquet.gz", stored(&varied(2), "parquet", 9))]);
+    assert_eq!(
+        read(&Input::new(folder.path("")), &demand(&[("n", Usage::Any)]), &context(1, None)).unwrap(),
+        ["0", "1"]
+    );
+}
+
+#[test]
+fn months_of_an_interval_are_not_dropped_in_silence() {
+    let (months, mut bytes) = (batch([("i", Arc::new(IntervalYearMonthArray::from(vec![0, 2])))]), Vec::new());
+    let options = ArrowWriterOptions::new().with_skip_arrow_metadata(true);
+    let mut writer = ArrowWriter::try_new_with_options(&mut bytes, months.schema(), options).unwrap();
+    writer.write(&months).unwrap();
+    writer.close().unwrap();
+    let folder = Folder::with(&[("a.parquet", bytes)]);
+    let error = read(&Input::new(folder.path("")), &demand(&[("i", Usage::Any)]), &context(1, None)).unwrap_err();
+    assert!(error.to_string().contains("months"), "{error}");
 }
 
 #[cfg(unix)]
