@@ -1,1 +1,57 @@
-//! millrun
+//! MapReduce over files and live streams, on actors and Arrow.
+//!
+//! A job starts at [`Pipeline::read`], and has two levels that mix freely. *Columns* are whole Arrow batches, SQL
+//! expressions and built-in aggregates:
+//!
+//! ```
+//! use millrun::{Input, Pipeline, Words, count};
+//!
+//! let words = Pipeline::read(Input::text("LICENSE-MIT")).map(Words::lowercase());
+//! let top = words.key_by("word").order_by("count desc").limit(1).aggregate([count()]);
+//! assert_eq!(top.records::<String, i64>("word", "count").collect()?[0].0, "the");
+//! # Ok::<(), millrun::Error>(())
+//! ```
+//!
+//! [`Records`] are typed keys and values, for mappers, combiners, partitioners and reducers of your own:
+//!
+//! ```
+//! use millrun::{Input, Pipeline};
+//!
+//! let counts = Pipeline::read(Input::text("LICENSE-MIT"))
+//!     .flat_map(|line, out| line.split_whitespace().for_each(|word| out.emit(word, 1_i64)))
+//!     .combine(|a, b| a + b)
+//!     .reduce(|word, counts, out| out.emit(word, counts.sum::<i64>()))
+//!     .collect()?;
+//! assert!(counts.contains(&("MERCHANTABILITY,".to_string(), 1)));
+//! # Ok::<(), millrun::Error>(())
+//! ```
+
+mod batches;
+mod group;
+mod job;
+mod lookup;
+mod pipeline;
+mod plan;
+mod query;
+mod read;
+mod records;
+mod select;
+mod sort;
+
+pub use arrow;
+pub use millrun_connectors::{Codec, Format, Input, Output};
+pub use millrun_engine::{
+    BoxError, Clock, Context, Error, Outbox, Packet, Result, Settings, Sink, Source, Stats, Step, Usage, counter,
+    printable,
+};
+pub use millrun_operators::aggregate::{Accumulator, Aggregate};
+pub use millrun_operators::partition::{FirstLetter, Hash, Partition};
+
+pub use crate::batches::{BatchMapper, Words};
+pub use crate::group::{Grouped, count};
+pub use crate::job::{Collected, Job, Running};
+pub use crate::pipeline::Pipeline;
+pub use crate::records::{
+    Aggregator, Combiner, Datum, Emit, Emitter, Mapper, Outcome, Partitioner, Records, Reducer, Values, key_ranges,
+};
+pub use crate::sort::Sort;

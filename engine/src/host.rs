@@ -12,7 +12,7 @@ use futures::channel::mpsc::UnboundedSender;
 use crate::job::{Halt, Report};
 use crate::link::Permit;
 use crate::packet::{Message, Watermark};
-use crate::{Error, Operator, Outbox, Result, Step};
+use crate::{Error, Operator, Outbox, Packet, Result, Step};
 
 /// A message in a mailbox, with the credit that it holds.
 pub(crate) struct Delivery {
@@ -146,7 +146,15 @@ impl Host {
     }
 
     fn may_take(&self, inlet: usize) -> bool {
-        let is_next = |sequence| self.next_sequence.is_none_or(|next| next == sequence);
+        let is_at_end = |inlet: &Inlet| match inlet.queue.front() {
+            Some((Message::Batch(packet), _)) => packet.sequence == Packet::LAST,
+            Some((message, _)) => matches!(message, Message::End),
+            None => inlet.ended,
+        };
+        let is_next = |sequence| match self.next_sequence {
+            Some(_) if sequence == Packet::LAST => self.inlets.iter().all(is_at_end),
+            next => next.is_none_or(|next| next == sequence),
+        };
         match self.inlets[inlet].queue.front() {
             // An input that is ahead waits, so that an operator sees each row on the right side of each watermark.
             _ if self.inlets[inlet].watermark > self.watermark => false,

@@ -37,12 +37,21 @@ impl Halt {
 
 /// Runs `graph` to its end and commits its sinks. It blocks, and may be called from any thread.
 pub fn run(graph: Graph) -> Result<()> {
-    // An actix system can't start on a thread that already runs Tokio.
-    let supervisor = std::thread::Builder::new().name("millrun".into()).spawn(|| supervise(graph));
-    supervisor.at("starting a thread")?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    run_then(graph, || Ok(()))
 }
 
-fn supervise(graph: Graph) -> Result<()> {
+/// As [`run`], but the sinks commit only if `last_step` succeeds, once all actors have.
+pub fn run_then(graph: Graph, last_step: impl FnOnce() -> Result<()>) -> Result<()> {
+    let context = graph.context().clone();
+    // An actix system can't start on a thread that already runs Tokio.
+    let supervisor = std::thread::Builder::new().name("millrun".into()).spawn(|| supervise(graph));
+    let sinks = supervisor.at("starting a thread")?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    last_step()?;
+    context.check_cancelled()?;
+    sinks.into_iter().try_for_each(|sink| sink.commit())
+}
+
+fn supervise(graph: Graph) -> Result<Vec<Box<dyn Sink>>> {
     let context = graph.context().clone();
     let halt = Arc::new(Halt::default());
     let system = System::new();
@@ -61,9 +70,7 @@ fn supervise(graph: Graph) -> Result<()> {
             let _ = arbiter.join();
         }
     }
-    let sinks = outcome?;
-    context.check_cancelled()?;
-    sinks.into_iter().try_for_each(|sink| sink.commit())
+    outcome
 }
 
 async fn collect_reports(

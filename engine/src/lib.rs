@@ -24,7 +24,7 @@ pub use counters::{Counter, Counters, Stats, counter};
 pub use demand::{Comparison, Constraint, Demand, Misfit, Rest, Spelling, Usage};
 pub use error::{BoxError, Error, IoContext, Result};
 pub use graph::{Graph, Placement, Route, Stage, StageId};
-pub use job::run;
+pub use job::{run, run_then};
 pub use live::{Arrival, Clock, Event, Pace, micros};
 pub use memory::{MIN_MEMORY, Share, batch_bytes};
 pub use operator::{Operator, Sink, Source, Step};

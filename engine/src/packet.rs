@@ -41,6 +41,9 @@ static BYTES: LazyLock<SchemaRef> =
     LazyLock::new(|| Arc::new(Schema::new(vec![Field::new("bytes", DataType::LargeBinary, false)])));
 
 impl Packet {
+    /// The sequence number of rows that an operator gives at its end. An ordered link takes them after all others.
+    pub const LAST: u64 = u64::MAX;
+
     /// A packet with no position.
     pub fn new(batch: RecordBatch) -> Self {
         Packet { batch, sequence: 0, part: 0, origin: None, arrival: None }

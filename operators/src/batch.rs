@@ -88,3 +88,17 @@ pub(crate) fn unpin(array: ArrayRef) -> Result<ArrayRef> {
         _ => array,
     })
 }
+
+/// `schema` with the types that travel between actors: views for strings, and no dictionaries.
+pub fn engine_schema(schema: &Schema) -> SchemaRef {
+    fn plain(data_type: &DataType) -> DataType {
+        match data_type {
+            DataType::Utf8 | DataType::LargeUtf8 => DataType::Utf8View,
+            DataType::Binary | DataType::LargeBinary => DataType::BinaryView,
+            DataType::Dictionary(_, values) => plain(values),
+            other => other.clone(),
+        }
+    }
+    let field = |field: &FieldRef| field.as_ref().clone().with_data_type(plain(field.data_type()));
+    Arc::new(Schema::new(schema.fields().iter().map(field).collect::<Vec<_>>()))
+}

@@ -5,6 +5,7 @@ pub mod batch;
 mod cpu;
 pub mod fold;
 mod keys;
+pub mod lookup;
 pub mod map;
 pub mod partition;
 pub mod sequence;

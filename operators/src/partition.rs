@@ -36,6 +36,9 @@ impl Partition for Hash {
     }
 
     fn assign(&self, keys: &[ArrayRef], batch: &RecordBatch) -> Result<Vec<u32>> {
+        if keys.is_empty() || self.0 == 1 {
+            return Ok(vec![0; batch.num_rows()]);
+        }
         let hashes = hash_rows(keys, batch.num_rows(), 0)?;
         Ok(hashes.iter().map(|hash| (((hash >> 32) * self.0 as u64) >> 32) as u32).collect())
     }

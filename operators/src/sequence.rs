@@ -9,7 +9,7 @@ use crate::sort::Trim;
 pub struct Sequencer {
     trim: Trim,
     columns: Option<usize>,
-    even_parts: Option<(usize, Counter)>,
+    even_parts: Option<(usize, Counter, u64)>,
     group_bytes: usize,
     rows_seen: u64,
     sequence: u64,
@@ -27,9 +27,10 @@ impl Sequencer {
         Sequencer { columns: Some(columns), ..self }
     }
 
-    /// Cuts the input into `parts` of equal size. `rows` counts all of it by the time that the first row arrives.
-    pub fn in_parts(self, parts: usize, rows: Counter) -> Sequencer {
-        Sequencer { even_parts: Some((parts, rows)), ..self }
+    /// Cuts the input into `parts` of equal size, up to a `limit`. `rows` counts all of it by the time that the first
+    /// row arrives.
+    pub fn in_parts(self, parts: usize, rows: Counter, limit: Option<usize>) -> Sequencer {
+        Sequencer { even_parts: Some((parts, rows, limit.map_or(u64::MAX, |limit| limit as u64))), ..self }
     }
 
     fn send(&mut self, packet: Packet, out: &mut Outbox) -> Result<()> {
@@ -49,8 +50,8 @@ impl Sequencer {
 
 impl Operator for Sequencer {
     fn push(&mut self, packet: Packet, out: &mut Outbox) -> Result<()> {
-        let Some((parts, rows)) = &self.even_parts else { return self.send(packet, out) };
-        let (parts, total) = (*parts as u128, u128::from(rows.get().max(1)));
+        let Some((parts, rows, limit)) = &self.even_parts else { return self.send(packet, out) };
+        let (parts, total) = (*parts as u128, u128::from(rows.get().min(*limit).max(1)));
         let mut rest = packet.batch.clone();
         while rest.num_rows() > 0 {
             let part = (u128::from(self.rows_seen) * parts / total).min(parts - 1);

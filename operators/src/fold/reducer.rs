@@ -67,17 +67,22 @@ impl Results {
 pub struct Reducer {
     folder: Folder,
     results: Option<Results>,
-    /// Without a key there is one group, even for no rows. It belongs to the first lane.
     owes_a_row: bool,
     groups: Counter,
 }
 
 impl Reducer {
-    /// The reducer of one `lane`.
-    pub fn new(fold: &Arc<Fold>, lane: usize, share: Share, context: &Context) -> Result<Reducer> {
+    /// An empty reducer.
+    pub fn new(fold: &Arc<Fold>, share: Share, context: &Context) -> Result<Reducer> {
         let folder = Folder::new(Table::new(fold)?, share, context);
-        let owes_a_row = fold.keys == 0 && lane == 0;
-        Ok(Reducer { folder, results: None, owes_a_row, groups: context.counter(counter::REDUCE_GROUPS) })
+        Ok(Reducer { folder, results: None, owes_a_row: false, groups: Counter::default() })
+    }
+
+    /// Makes it the job's reduce, on this `lane`: it counts its groups, and follows SQL in that a fold without a key
+    /// has one group, even for no rows.
+    pub fn of_job(self, lane: usize) -> Reducer {
+        let owes_a_row = self.folder.table.fold().keys == 0 && lane == 0;
+        Reducer { owes_a_row, groups: self.folder.context.counter(counter::REDUCE_GROUPS), ..self }
     }
 }
 

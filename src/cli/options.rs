@@ -1,0 +1,155 @@
+//! The flags that all commands share.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use millrun::{Format, Input, Output, Settings};
+
+#[derive(Args)]
+pub struct InputOptions {
+    /// Files, folders, globs, or - for standard input
+    #[arg(required = true, value_name = "INPUT")]
+    inputs: Vec<PathBuf>,
+    #[command(flatten)]
+    pub reading: Reading,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Input")]
+pub struct Reading {
+    /// text, csv, tsv, jsonl, parquet or arrow [default: by extension]
+    #[arg(long)]
+    format: Option<Format>,
+    /// The text's encoding, such as latin1 [default: UTF-8, or by its byte-order mark]
+    #[arg(long, value_name = "LABEL")]
+    encoding: Option<String>,
+    /// The CSV separator [default: whichever of , ; tab and | fits]
+    #[arg(long, value_name = "CHAR", value_parser = delimiter)]
+    delimiter: Option<u8>,
+    /// The names of the columns, for input without a header row
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    columns: Option<Vec<String>>,
+    /// Column types, such as 'id:text,amount:decimal' [default: inferred]
+    #[arg(long)]
+    types: Option<String>,
+    /// Read 1.234,5 as 1234.5
+    #[arg(long)]
+    decimal_comma: bool,
+    /// A spelling of null, beside the empty field
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    null: Vec<String>,
+    /// A regular expression whose named groups make columns of each line
+    #[arg(long, value_name = "REGEX", allow_hyphen_values = true)]
+    pub pattern: Option<String>,
+    /// Set bad rows aside in this file, with the reason, and go on
+    #[arg(long, value_name = "FILE")]
+    bad_rows: Option<PathBuf>,
+}
+
+fn delimiter(text: &str) -> Result<u8, String> {
+    match text.as_bytes() {
+        b"tab" | b"\\t" => Ok(b'\t'),
+        &[byte] => Ok(byte),
+        _ => Err("give one ASCII character, or 'tab'".into()),
+    }
+}
+
+/// Applies `method` to `builder` if the flag was given.
+pub fn with<B, T>(builder: B, flag: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
+    match flag {
+        Some(value) => method(builder, value),
+        None => builder,
+    }
+}
+
+impl InputOptions {
+    pub fn input(&self) -> Input {
+        let reading = &self.reading;
+        let mut input = self.inputs[1..].iter().fold(Input::new(&self.inputs[0]), Input::and);
+        input = with(input, reading.format, Input::format);
+        input = with(input, reading.encoding.clone(), Input::encoding);
+        input = with(input, reading.delimiter, Input::delimiter);
+        input = with(input, reading.columns.clone(), Input::columns);
+        input = with(input, reading.types.as_deref(), Input::types);
+        input = with(input, reading.pattern.clone(), Input::pattern);
+        input = with(input, reading.bad_rows.clone(), Input::bad_rows);
+        input = reading.null.iter().fold(input, Input::null);
+        if reading.decimal_comma { input.decimal_comma() } else { input }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Output")]
+pub struct OutputOptions {
+    /// A file, by its extension, or else a folder of parts [default: standard output]
+    #[arg(short, long, value_name = "PATH")]
+    output: Option<PathBuf>,
+    /// text, csv, tsv, jsonl, parquet or arrow [default: by extension]
+    #[arg(long, value_name = "FORMAT")]
+    output_format: Option<Format>,
+    /// Replace earlier output, once the job has succeeded
+    #[arg(long)]
+    overwrite: bool,
+    /// Write key=value folders for these columns
+    #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
+    partition_by: Option<Vec<String>>,
+    /// The number of parts; it does not limit parallelism
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub reducers: usize,
+}
+
+impl OutputOptions {
+    pub fn output(&self) -> Output {
+        let mut output = self.output.as_ref().map_or_else(Output::stdout, Output::path);
+        output = with(output, self.output_format, Output::format);
+        output = with(output, self.partition_by.clone(), Output::partition_by);
+        if self.overwrite { output.overwrite() } else { output }
+    }
+
+    pub fn is_stdout(&self) -> bool {
+        self.output.is_none()
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Resources")]
+pub struct Resources {
+    /// The number of lanes [default: all cores]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// Spill beyond this, such as 256MiB [default: half of the machine's or container's memory]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<bytesize::ByteSize>,
+    /// The folder for spill files [default: $TMPDIR, else /var/tmp]
+    #[arg(long, value_name = "DIR")]
+    temp_dir: Option<PathBuf>,
+}
+
+impl Resources {
+    pub fn settings(&self) -> Settings {
+        let memory = self.memory.map(|size| usize::try_from(size.as_u64()).unwrap_or(usize::MAX));
+        Settings { threads: self.threads, memory, temp_dir: self.temp_dir.clone(), ..Settings::default() }
+    }
+}
+
+#[derive(Args)]
+pub struct JobOptions {
+    #[command(flatten)]
+    pub input: InputOptions,
+    #[command(flatten)]
+    pub output: OutputOptions,
+    #[command(flatten)]
+    pub resources: Resources,
+    /// Print the counters to standard error
+    #[arg(long, help_heading = "Seeing")]
+    pub stats: bool,
+    /// Print the actors and their links, and run nothing
+    #[arg(long, help_heading = "Seeing")]
+    pub explain: bool,
+}
+
+impl JobOptions {
+    pub fn input(&self) -> Input {
+        if self.output.overwrite { self.input.input().overwrite_bad_rows() } else { self.input.input() }
+    }
+}

@@ -1,0 +1,289 @@
+//! Runs a pipeline: to its end, or in the background.
+
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Poll;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Schema, SchemaRef};
+use futures::FutureExt;
+use futures::channel::oneshot;
+use millrun_connectors::{Format, Output, Results};
+use millrun_engine::{
+    Context, Counter, Error, IoContext, Misfit, Packet, Rest, Result, Settings, Sink, Stage, Stats, counter,
+};
+use millrun_operators::sort::Trim;
+use parking_lot::Mutex;
+
+use crate::plan::{Flow, Planner, Wants};
+use crate::{Pipeline, sort};
+
+type WholePlan = Box<dyn FnMut(&mut Planner) -> Result<()> + Send>;
+
+/// A pipeline with an output, ready to run. It gives a `T`: its counters, or [`Collected`] rows too.
+#[must_use]
+pub struct Job<T = Stats> {
+    plan: WholePlan,
+    conclude: Box<dyn FnOnce(Stats) -> T + Send>,
+    settings: Settings,
+}
+
+/// The results of a job that gathers them in memory.
+#[derive(Debug)]
+pub struct Collected<R> {
+    /// The batches or records, in their order if they have one.
+    pub rows: Vec<R>,
+    /// The columns.
+    pub schema: SchemaRef,
+    /// The job's counters.
+    pub stats: Stats,
+}
+
+impl Job {
+    fn new(plan: impl FnMut(&mut Planner) -> Result<()> + Send + 'static) -> Job {
+        Job { plan: Box::new(plan), conclude: Box::new(|stats| stats), settings: Settings::default() }
+    }
+
+    pub(crate) fn writing(mut pipeline: Pipeline, output: Output) -> Job {
+        Job::new(move |planner| {
+            output.check()?;
+            let format = output.resolved_format(Format::Csv);
+            let mut wants = Wants::everything(if output.is_visible_early() { Misfit::Widen } else { Misfit::Restart });
+            wants.row_groups = format == Format::Parquet;
+            if !format.is_columnar() {
+                wants.demand.rest = Rest::Spelled { kinds: format == Format::Jsonl };
+                wants.shows_types = false;
+            }
+            let mut flow = (pipeline.plan)(wants.clone(), planner)?;
+            if wants.row_groups && flow.ordered && !flow.row_groups {
+                flow = sort::sequence(flow, Trim::new(None, None), true, planner, |sequencer| sequencer)?;
+            }
+            let results = Results {
+                schema: flow.schema,
+                parts: flow.parts,
+                map_only: !flow.reduced,
+                ordered: flow.ordered,
+                default_format: if flow.plain { Format::Text } else { Format::Csv },
+                stream: false,
+                running_totals: None,
+            };
+            output.plan(&mut planner.graph, flow.stage, &results)
+        })
+    }
+
+    pub(crate) fn sinking(mut pipeline: Pipeline, sink: Box<dyn Sink>) -> Job {
+        let unused = Arc::new(Mutex::new(Some(sink)));
+        Job::new(move |planner| {
+            let flow = (pipeline.plan)(Wants::everything(Misfit::Widen), planner)?;
+            add_sink(&flow, "the user's", UserSink { unused: unused.clone(), sink: None }, planner);
+            Ok(())
+        })
+    }
+
+    pub(crate) fn collecting<R: Send + 'static>(
+        mut pipeline: Pipeline,
+        wants: Wants,
+        convert: impl FnMut(&RecordBatch) -> Result<Vec<R>> + Clone + Send + 'static,
+    ) -> Job<Collected<R>> {
+        let gathered = Arc::new(Mutex::new((Vec::new(), Arc::new(Schema::empty()))));
+        let results = gathered.clone();
+        let plan = move |planner: &mut Planner| {
+            let flow = (pipeline.plan)(wants.clone(), planner)?;
+            *gathered.lock() = (Vec::new(), flow.schema.clone());
+            let (gathered, mut convert) = (gathered.clone(), convert.clone());
+            let gather = move |packet: Packet| convert(&packet.batch).map(|rows| gathered.lock().0.extend(rows));
+            add_sink(&flow, "memory", WriteFn(gather), planner);
+            Ok(())
+        };
+        let conclude = move |stats| {
+            let (rows, schema) = &mut *results.lock();
+            Collected { rows: std::mem::take(rows), schema: schema.clone(), stats }
+        };
+        Job { plan: Box::new(plan), conclude: Box::new(conclude), settings: Settings::default() }
+    }
+}
+
+impl<T: Send + 'static> Job<T> {
+    /// Replaces all settings.
+    pub fn settings(self, settings: Settings) -> Self {
+        Job { settings, ..self }
+    }
+
+    /// Uses this many lanes, not one for each core.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.settings.threads = Some(threads);
+        self
+    }
+
+    /// Spills beyond this many bytes, not beyond half of the machine's memory.
+    pub fn memory(mut self, bytes: usize) -> Self {
+        self.settings.memory = Some(bytes);
+        self
+    }
+
+    /// Spills to this folder.
+    pub fn temp_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.settings.temp_dir = Some(folder.into());
+        self
+    }
+
+    /// The actors and their links, as text. It opens the inputs, and runs nothing.
+    pub fn explain(mut self) -> Result<String> {
+        let mut planner = Planner::new(&Context::new(&self.settings)?, Vec::new());
+        (self.plan)(&mut planner)?;
+        Ok(planner.graph.to_string())
+    }
+
+    /// Runs to the end, blocking this thread.
+    pub fn run(self) -> Result<T> {
+        let context = Context::new(&self.settings)?;
+        self.run_in(&context)
+    }
+
+    /// Starts in the background. Await the result from async code, or [`Running::wait`] for it.
+    pub fn start(self) -> Result<Running<T>> {
+        let (context, (sender, outcome)) = (Context::new(&self.settings)?, oneshot::channel());
+        let running = Running { context: context.clone(), outcome };
+        let thread = std::thread::Builder::new().name("millrun".into());
+        thread.spawn(move || drop(sender.send(self.run_in(&context)))).at("starting a thread")?;
+        Ok(running)
+    }
+
+    /// As [`Job::run`], for a sink that ends the job with [`Error::OutputClosed`] once it has enough.
+    pub(crate) fn run_until_closed(mut self) -> Result<T> {
+        let context = Context::new(&self.settings)?;
+        match self.execute(&context) {
+            Ok(()) | Err(Error::OutputClosed) => Ok((self.conclude)(context.counters().stats())),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn run_in(mut self, context: &Context) -> Result<T> {
+        self.execute(context)?;
+        Ok((self.conclude)(context.counters().stats()))
+    }
+
+    fn execute(&mut self, context: &Context) -> Result<()> {
+        let (mut inputs, mut surveyed) = (Vec::new(), false);
+        loop {
+            let mut planner = Planner::new(context, inputs);
+            (self.plan)(&mut planner)?;
+            inputs = planner.inputs;
+            let cleanups = planner.cleanups;
+            match millrun_engine::run_then(planner.graph, move || {
+                cleanups.into_iter().try_for_each(|cleanup| cleanup())
+            }) {
+                Err(Error::Misfit(_)) if !surveyed => surveyed = true,
+                outcome => break outcome?,
+            }
+            inputs.iter_mut().try_for_each(|input| input.dataset.survey(&input.demand))?;
+            context.counters().reset();
+        }
+        inputs.iter_mut().try_for_each(|input| input.dataset.finish())
+    }
+}
+
+/// A job in the background, and a future of its result. Dropping it cancels the job.
+#[must_use]
+pub struct Running<T = Stats> {
+    context: Context,
+    outcome: oneshot::Receiver<Result<T>>,
+}
+
+impl<T> Running<T> {
+    /// A handle for its live counters, and to cancel or stop it from anywhere.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Ends it with [`Error::Cancelled`] and no output.
+    pub fn cancel(&self) {
+        self.context.cancel();
+    }
+
+    /// Blocks until it has ended.
+    pub fn wait(self) -> Result<T> {
+        futures::executor::block_on(self)
+    }
+}
+
+impl<T> Future for Running<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut std::task::Context<'_>) -> Poll<Result<T>> {
+        let panicked = |_| Err(Error::Panic { actor: "planning".into(), message: "see standard error".into() });
+        self.outcome.poll_unpin(task).map(|outcome| outcome.unwrap_or_else(panicked))
+    }
+}
+
+impl<T> Drop for Running<T> {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
+fn add_sink(flow: &Flow, name: &str, sink: impl Sink + 'static, planner: &mut Planner) {
+    let sink = Counted(Box::new(sink), planner.context().counter(counter::OUTPUT_ROWS));
+    planner.graph.sink(Stage::new("sink", name).after(flow.stage, flow.gather()), Box::new(sink));
+}
+
+struct WriteFn<F>(F);
+
+impl<F: FnMut(Packet) -> Result<()> + Send> Sink for WriteFn<F> {
+    fn write(&mut self, packet: Packet) -> Result<()> {
+        self.0(packet)
+    }
+}
+
+struct Counted(Box<dyn Sink>, Counter);
+
+impl Sink for Counted {
+    fn write(&mut self, packet: Packet) -> Result<()> {
+        self.1.add(packet.batch.num_rows());
+        if packet.batch.num_rows() > 0 { self.0.write(packet) } else { Ok(()) }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.0.flush()
+    }
+
+    fn prepare(&mut self) -> Result<()> {
+        self.0.prepare()
+    }
+
+    fn commit(self: Box<Self>) -> Result<()> {
+        self.0.commit()
+    }
+}
+
+/// Takes the user's sink at its first use, so that a job that starts again before any output still has it.
+struct UserSink {
+    unused: Arc<Mutex<Option<Box<dyn Sink>>>>,
+    sink: Option<Box<dyn Sink>>,
+}
+
+impl UserSink {
+    fn get(&mut self) -> Result<&mut Box<dyn Sink>> {
+        self.sink = self.sink.take().or_else(|| self.unused.lock().take());
+        self.sink.as_mut().ok_or_else(|| Error::Data("a column's type changed after rows had gone to the sink".into()))
+    }
+}
+
+impl Sink for UserSink {
+    fn write(&mut self, packet: Packet) -> Result<()> {
+        self.get()?.write(packet)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.get()?.flush()
+    }
+
+    fn prepare(&mut self) -> Result<()> {
+        self.get()?.prepare()
+    }
+
+    fn commit(self: Box<Self>) -> Result<()> {
+        self.sink.map_or(Ok(()), |sink| sink.commit())
+    }
+}

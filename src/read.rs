@@ -1,0 +1,49 @@
+//! Plans the reading of an [`Input`], and decides what to do about types that a sample can't settle.
+
+use millrun_connectors::{Dataset, Format, Input, LINE};
+use millrun_engine::{Demand, Misfit, Rest, Result, Usage};
+
+use crate::plan::{Flow, Opened, Planner, Wants};
+
+pub(crate) fn plan(input: &Input, wants: Wants, planner: &mut Planner) -> Result<Flow> {
+    if planner.inputs_met == planner.inputs.len() {
+        planner.inputs.push(Opened { dataset: input.open(planner.graph.context())?, demand: Demand::default() });
+    }
+    let Opened { dataset, demand } = &mut planner.inputs[planner.inputs_met];
+    planner.inputs_met += 1;
+
+    *demand = narrow(&wants, dataset.format());
+    if demand.misfit == Misfit::Widen && !dataset.is_settled(demand)? && !may_widen(dataset, demand, &wants)? {
+        // The output can't be taken back, so the types must be right the first time.
+        dataset.survey(demand)?;
+    }
+    let (stage, schema) = dataset.plan(demand, &mut planner.graph)?;
+    let plain = dataset.format() == Format::Text && schema.fields().first().is_some_and(|field| field.name() == LINE);
+    Ok(Flow { plain, whole_lines: plain, ordered: demand.ordered, ..Flow::new(stage, schema) })
+}
+
+/// Names the columns that are passed through, where that spares reading the rest and loses no spelling.
+fn narrow(wants: &Wants, format: Format) -> Demand {
+    let mut demand = wants.demand.clone();
+    let Some(passed) = &wants.passed else { return demand };
+    let usage = match demand.rest {
+        Rest::Spelled { kinds } if !format.is_columnar() => {
+            if kinds || passed.iter().any(|name| demand.usage(name).is_some()) {
+                // A nested field has no spelled column of its own.
+                passed.iter().filter(|name| name.contains('.')).for_each(|name| demand.add(name, Usage::Any));
+                return demand;
+            }
+            Usage::Text
+        }
+        _ => Usage::Any,
+    };
+    passed.iter().for_each(|name| demand.add(name, usage));
+    Demand { rest: Rest::Dropped, ..demand }
+}
+
+/// Whether all that can still happen is that integers turn out to be floats, where that does no harm.
+fn may_widen(dataset: &mut Dataset, demand: &Demand, wants: &Wants) -> Result<bool> {
+    let mut others = demand.clone();
+    others.columns.retain(|(_, usage)| *usage != Usage::Number);
+    Ok((dataset.is_pipe() || !wants.shows_types) && dataset.is_settled(&others)?)
+}

@@ -1,0 +1,146 @@
+//! What a mapper or a reducer writes to.
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use millrun_connectors::line_offsets;
+use millrun_engine::{BoxError, Context, Counter, Error, Packet, Result};
+use millrun_operators::BATCH_ROWS;
+use millrun_operators::batch::make_batch;
+
+use super::datum::{Datum, Emit, columns_of};
+
+const BATCH_BYTES: usize = 1 << 20;
+
+/// What a closure may return: nothing, or a `Result`, which lets it use `?`.
+pub trait Outcome {
+    /// It as a `Result`.
+    fn into_result(self) -> Result<(), BoxError>;
+}
+
+impl Outcome for () {
+    #[inline]
+    fn into_result(self) -> Result<(), BoxError> {
+        Ok(())
+    }
+}
+
+impl Outcome for Result<(), BoxError> {
+    #[inline]
+    fn into_result(self) -> Result<(), BoxError> {
+        self
+    }
+}
+
+/// The columns of records: `key` and `value`, or `key_1`, `key_2` and so on for tuples.
+pub(crate) fn record_schema<K: Datum, V: Datum>() -> SchemaRef {
+    let fields = [("key", columns_of::<K>()), ("value", columns_of::<V>())].into_iter().flat_map(|(side, columns)| {
+        let is_single = columns.len() == 1;
+        columns.into_iter().enumerate().map(move |(index, (data_type, _))| {
+            Field::new(if is_single { side.to_string() } else { format!("{side}_{}", index + 1) }, data_type, false)
+        })
+    });
+    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+}
+
+/// Takes the records that a mapper or a reducer makes, and tells it about its task.
+pub struct Emitter<'a, K: Datum, V: Datum> {
+    builder: <(K, V) as Datum>::Builder,
+    rows: usize,
+    bytes: usize,
+    schema: SchemaRef,
+    send: &'a mut dyn FnMut(RecordBatch) -> Result<()>,
+    /// `emit` returns nothing, so a failure waits here until the user's code returns.
+    failure: Option<Error>,
+    context: &'a Context,
+    counters: Vec<(String, Counter)>,
+    pub(super) part: usize,
+    pub(super) input: Option<&'a Packet>,
+    pub(super) input_is_lines: bool,
+    pub(super) input_row: usize,
+    offsets: OnceCell<Vec<u64>>,
+}
+
+impl<'a, K: Datum, V: Datum> Emitter<'a, K, V> {
+    pub(super) fn new(context: &'a Context, send: &'a mut dyn FnMut(RecordBatch) -> Result<()>) -> Self {
+        Emitter {
+            builder: Default::default(),
+            rows: 0,
+            bytes: 0,
+            schema: record_schema::<K, V>(),
+            send,
+            failure: None,
+            context,
+            counters: Vec::new(),
+            part: 0,
+            input: None,
+            input_is_lines: false,
+            input_row: 0,
+            offsets: OnceCell::new(),
+        }
+    }
+
+    /// Emits one record. Strings and bytes may be borrowed.
+    #[inline]
+    pub fn emit(&mut self, key: impl Emit<Datum = K>, value: impl Emit<Datum = V>) {
+        self.emit_record((key.as_datum(), value.as_datum()));
+    }
+
+    #[inline]
+    pub(super) fn emit_record<'r>(&mut self, record: (K::Ref<'r>, V::Ref<'r>)) {
+        <(K, V)>::append(&mut self.builder, record);
+        self.rows += 1;
+        self.bytes += <(K, V)>::heap_bytes(record);
+        if self.rows >= BATCH_ROWS || self.bytes >= BATCH_BYTES {
+            self.send_batch();
+        }
+    }
+
+    /// Adds to a counter of your own, which shows in the job's [`Stats`](crate::Stats).
+    pub fn count(&mut self, name: &str, amount: usize) {
+        let known = self.counters.iter().position(|(known, _)| known == name).unwrap_or_else(|| {
+            self.counters.push((name.to_string(), self.context.counter(name)));
+            self.counters.len() - 1
+        });
+        self.counters[known].1.add(amount);
+    }
+
+    /// In a mapper, the file that the record was read from.
+    pub fn file(&self) -> Option<&'a str> {
+        Some(&self.input?.origin.as_ref()?.name)
+    }
+
+    /// In a mapper of the lines of a text, the line's byte offset in its file, after any unpacking or decoding.
+    pub fn offset(&self) -> Option<u64> {
+        let packet = self.input.filter(|_| self.input_is_lines)?;
+        let lines = packet.batch.column(0).as_string_view_opt()?;
+        Some(
+            packet.origin.as_ref()?.offset
+                + self.offsets.get_or_init(|| line_offsets(lines).collect()).get(self.input_row)?,
+        )
+    }
+
+    /// In a reducer, the number of its part.
+    pub fn part(&self) -> usize {
+        self.part
+    }
+
+    #[cold]
+    fn send_batch(&mut self) {
+        let mut columns = Vec::new();
+        <(K, V)>::finish(&mut self.builder, &mut columns);
+        let rows = std::mem::take(&mut self.rows);
+        self.bytes = 0;
+        if self.failure.is_none() {
+            self.failure = make_batch(self.schema.clone(), columns, rows).and_then(&mut self.send).err();
+        }
+    }
+
+    /// Sends what there is, even if that is nothing, and reports any failure.
+    pub(super) fn flush(&mut self) -> Result<()> {
+        self.send_batch();
+        self.failure.take().map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,138 @@
+//! Mappers of single records.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+
+use millrun_engine::{BoxError, Context, Operator, Outbox, Packet, Result, Stage, Step, counter};
+
+use super::datum::Datum;
+use super::emitter::{Emitter, Outcome, record_schema};
+use crate::plan::{Flow, Planner};
+
+/// Turns each record into any number of others. Every lane gets a clone, for which it calls `setup`, then `map`, then
+/// `cleanup`. It runs on a lane's thread, which other actors share, so it should not wait for anything.
+pub trait Mapper: Clone + Send + 'static {
+    /// What it reads: `String` for lines, or `(K, V)` for [`Records<K, V>`](crate::Records).
+    type Input: Datum;
+    /// The type of the keys that it emits.
+    type Key: Datum;
+    /// The type of the values that it emits.
+    type Value: Datum;
+
+    /// Runs before the first record.
+    fn setup(&mut self, _out: &mut Emitter<Self::Key, Self::Value>) -> Result<(), BoxError> {
+        Ok(())
+    }
+
+    /// Maps one record.
+    fn map(
+        &mut self,
+        record: <Self::Input as Datum>::Ref<'_>,
+        out: &mut Emitter<Self::Key, Self::Value>,
+    ) -> Result<(), BoxError>;
+
+    /// Runs after the last record.
+    fn cleanup(&mut self, _out: &mut Emitter<Self::Key, Self::Value>) -> Result<(), BoxError> {
+        Ok(())
+    }
+}
+
+/// A closure in place of a trait's method, and the types that go with it.
+pub(super) struct Closure<F, T>(pub F, PhantomData<fn() -> T>);
+
+impl<F, T> Closure<F, T> {
+    pub fn new(function: F) -> Self {
+        Closure(function, PhantomData)
+    }
+}
+
+impl<F: Clone, T> Clone for Closure<F, T> {
+    fn clone(&self) -> Self {
+        Closure::new(self.0.clone())
+    }
+}
+
+impl<I: Datum, K: Datum, V: Datum, R: Outcome, F> Mapper for Closure<F, (I, K, V)>
+where
+    F: FnMut(I::Ref<'_>, &mut Emitter<K, V>) -> R + Clone + Send + 'static,
+{
+    type Input = I;
+    type Key = K;
+    type Value = V;
+
+    #[inline]
+    fn map(&mut self, record: I::Ref<'_>, out: &mut Emitter<K, V>) -> Result<(), BoxError> {
+        self.0(record, out).into_result()
+    }
+}
+
+/// `is_lines` says that the batches are lines just as they were read, so that their offsets can be found.
+pub(super) fn plan<M: Mapper>(mapper: &M, flow: Flow, is_lines: bool, planner: &mut Planner) -> Result<Flow> {
+    let (schema, context) = (record_schema::<M::Key, M::Value>(), planner.context());
+    planner.then(Flow { schema, plain: true, row_groups: false, ..flow }, Stage::new("map", "records"), |_| {
+        Ok(MapRecords { mapper: mapper.clone(), context: context.clone(), is_lines, is_set_up: false, input: None })
+    })
+}
+
+struct MapRecords<M> {
+    mapper: M,
+    context: Context,
+    is_lines: bool,
+    is_set_up: bool,
+    /// The packet that is being mapped, and its next row.
+    input: Option<(Packet, usize)>,
+}
+
+impl<M: Mapper> MapRecords<M> {
+    /// Calls `work` with an emitter whose batches take the position of `packet`, and that says when it has sent one.
+    fn with_emitter(
+        &mut self,
+        packet: &Packet,
+        out: &mut Outbox,
+        work: impl FnOnce(&mut M, &mut Emitter<M::Key, M::Value>, &Cell<bool>) -> Result<()>,
+    ) -> Result<()> {
+        let (has_sent, output_rows) = (Cell::new(false), self.context.counter(counter::MAP_OUTPUT));
+        let mut send = |batch: arrow::array::RecordBatch| {
+            has_sent.set(true);
+            output_rows.add(batch.num_rows());
+            out.send(packet.with(batch));
+            out.check_running()
+        };
+        let mut emitter = Emitter::new(&self.context, &mut send);
+        if !std::mem::replace(&mut self.is_set_up, true) {
+            self.mapper.setup(&mut emitter)?;
+        }
+        (emitter.input, emitter.input_is_lines) = (Some(packet), self.is_lines && packet.origin.is_some());
+        work(&mut self.mapper, &mut emitter, &has_sent)?;
+        emitter.flush()
+    }
+}
+
+impl<M: Mapper> Operator for MapRecords<M> {
+    fn push(&mut self, packet: Packet, _: &mut Outbox) -> Result<()> {
+        self.context.counter(counter::MAP_INPUT).add(packet.batch.num_rows());
+        self.input = Some((packet, 0));
+        Ok(())
+    }
+
+    fn resume(&mut self, out: &mut Outbox) -> Result<Step> {
+        let Some((packet, mut row)) = self.input.take() else { return Ok(Step::Done) };
+        let (records, rows) = (M::Input::reader(&mut packet.batch.columns().iter())?, packet.batch.num_rows());
+        self.with_emitter(&packet, out, |mapper, emitter, has_sent| {
+            while row < rows && !has_sent.get() {
+                emitter.input_row = row;
+                mapper.map(M::Input::read(&records, row), emitter)?;
+                row += 1;
+            }
+            Ok(())
+        })?;
+        self.input = (row < rows).then_some((packet, row));
+        Ok(Step::More)
+    }
+
+    fn end(&mut self, out: &mut Outbox) -> Result<()> {
+        let empty = arrow::array::RecordBatch::new_empty(record_schema::<(), ()>());
+        let last = Packet { sequence: Packet::LAST, ..Packet::new(empty) };
+        self.with_emitter(&last, out, |mapper, emitter, _| Ok(mapper.cleanup(emitter)?))
+    }
+}

@@ -1,0 +1,51 @@
+//! Plans filters and projections.
+
+use millrun_engine::{Demand, Rest, Result, TEXT, Usage};
+use millrun_operators::expr::{self, Filter, Item, Project};
+
+use crate::plan::{Flow, Plan, Planner, Wants};
+
+pub(crate) fn filter(condition: &str, input: &mut Plan, mut wants: Wants, planner: &mut Planner) -> Result<Flow> {
+    let condition = expr::parse(condition)?;
+    condition.demand(Usage::Any, &mut wants.demand);
+    wants.demand.constraints.extend(condition.constraints());
+    wants.demand.words_only = false;
+    let flow = input(wants, planner)?;
+    let (detail, schema) = (format!("where {condition}"), flow.schema.clone());
+    let mut filter = Filter::new(condition);
+    filter.check(&schema)?;
+    planner.map(Flow { row_groups: false, ..flow }, detail, schema, move |packet| filter.apply(&packet.batch))
+}
+
+pub(crate) fn select(list: &str, input: &mut Plan, wants: Wants, planner: &mut Planner) -> Result<Flow> {
+    let items = expr::parse_items(list)?;
+    let has_all = items.contains(&Item::All);
+    let mut demand = Demand {
+        rest: wants.rest_without_twins(),
+        misfit: wants.demand.misfit,
+        ordered: wants.demand.ordered,
+        ..Demand::default()
+    };
+    let (mut passed, mut shows_types) = (Vec::new(), wants.shows_types);
+    for item in &items {
+        let Item::One(named) = item else { continue };
+        let usage = wants.demand.usage(&named.name).filter(|usage| *usage != Usage::Key);
+        match (named.expr.as_column(), usage) {
+            (Some(name), None) => passed.push(name.to_string()),
+            _ => {
+                named.expr.demand(usage.unwrap_or(Usage::Any), &mut demand);
+                shows_types = true;
+            }
+        }
+    }
+    if has_all && demand.rest == Rest::Dropped {
+        demand.rest = Rest::Typed;
+    }
+    let flow = input(Wants { demand, passed: (!has_all).then_some(passed), shows_types, ..wants }, planner)?;
+    let mut project = Project::new(items);
+    let schema = project.schema(&flow.schema)?;
+    let plain = flow.plain && matches!(&schema.fields()[..], [only] if *only.data_type() == TEXT);
+    planner.counted_map(Flow { plain, ..flow }, format!("select {list}"), schema, move |packet| {
+        project.apply(&packet.batch)
+    })
+}
