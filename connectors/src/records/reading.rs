@@ -169,6 +169,17 @@ impl Rule {
         }
     }
 
+    /// Whether further values can be left unobserved, whatever other evidence `seen` is merged with.
+    pub fn has_seen_enough(&self, seen: Seen) -> bool {
+        match (self.role, self.declared) {
+            (Role::Presence | Role::Spelled, _) | (Role::Text, None) => true,
+            (_, Some(_)) => self.is_final(seen),
+            (Role::Number, None) => seen.has(POINT) && seen.has(FLOAT),
+            (Role::Time, None) => false,
+            (_, None) => seen.has(WORDS | CODE),
+        }
+    }
+
     /// Whether different spellings of a number, such as `007` and `7`, may be read alike.
     pub fn is_lenient(&self) -> bool {
         self.declared.is_some() || matches!(self.role, Role::Number | Role::Time)
@@ -199,7 +210,7 @@ impl Rule {
             Mark::Point
         } else if seen.has(POINT_GROUPS) || (commas && !seen.has(EITHER_POINT)) {
             Mark::Comma
-        } else if seen.has(EITHER_COMMA) || (seen.has(EITHER_POINT) && (commas || seen.has(AMONG_SEMICOLONS))) {
+        } else if seen.has(EITHER_COMMA) || (seen.has(EITHER_POINT) && (commas || seen.has(IN_DOUBT))) {
             Mark::Unsettled
         } else {
             Mark::Point

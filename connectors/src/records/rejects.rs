@@ -55,14 +55,14 @@ impl Rejects {
     }
 
     /// Rows go to the file at `path`, which is made now. A file of rows set aside earlier is added to, unless
-    /// `overwrite` empties it. Any other file is refused, so that a slip of the hand destroys no data.
+    /// `overwrite` has it emptied, by the first row or [`Rejects::restart`]. Any other file is refused, so that a slip
+    /// of the hand destroys no data.
     pub fn file(path: &Path, overwrite: bool, counter: Counter) -> Result<Rejects> {
         let mut log = Log::new(path)?;
         if overwrite {
-            log.kept = 0;
+            (log.kept, log.stale) = (0, true);
         }
         log.open()?;
-        log.rewind()?;
         Ok(Rejects { target: Target::File(Arc::new(Mutex::new(log))), counter, watch: None })
     }
 
@@ -138,6 +138,8 @@ struct Log {
     file: Option<File>,
     /// The bytes that it held before this job.
     kept: u64,
+    /// Whether it still has rows that are to be overwritten.
+    stale: bool,
 }
 
 impl Log {
@@ -167,7 +169,7 @@ impl Log {
                 )));
             }
         }
-        Ok(Log { path: path.to_path_buf(), separator, file: None, kept })
+        Ok(Log { path: path.to_path_buf(), separator, file: None, kept, stale: false })
     }
 
     fn open(&mut self) -> Result<&File> {
@@ -180,11 +182,15 @@ impl Log {
     }
 
     fn rewind(&mut self) -> Result<()> {
+        self.stale = false;
         let regular = self.file.as_ref().filter(|file| file.metadata().is_ok_and(|about| about.is_file()));
         regular.map_or(Ok(()), |file| file.set_len(self.kept)).at(self.path.display())
     }
 
     fn append(&mut self, source: &str, rows: &[Row]) -> Result<()> {
+        if self.stale {
+            self.rewind()?;
+        }
         let separator = self.separator;
         let mut file = self.open()?;
         let mut text = String::new();
@@ -235,7 +241,9 @@ mod tests {
 "#;
         assert_eq!((fs::read_to_string(&path).unwrap().as_str(), counter.get()), (expected, 1));
         assert!(second.refuse_input(&path).is_err());
-        Rejects::file(&path, true, counter).unwrap();
+        let third = Rejects::file(&path, true, counter).unwrap();
+        assert_eq!(fs::read_to_string(&path).unwrap(), expected);
+        third.restart().unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"");
     }
 

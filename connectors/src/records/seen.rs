@@ -36,8 +36,8 @@ pub(super) const EITHER_POINT: Facts = 1 << 11;
 pub(super) const EITHER_COMMA: Facts = 1 << 12;
 /// The file is separated by semicolons, and has decimal commas somewhere.
 pub(super) const AMONG_COMMAS: Facts = 1 << 13;
-/// The file is separated by semicolons, and has shown no decimal point.
-pub(super) const AMONG_SEMICOLONS: Facts = 1 << 14;
+/// The file may well have points between thousands: it has decimal commas, or semicolons and no decimal point.
+pub(super) const IN_DOUBT: Facts = 1 << 14;
 pub(super) const BOOL: Facts = 1 << 15;
 pub(super) const DATE: Facts = 1 << 16;
 /// A date and time with no offset.

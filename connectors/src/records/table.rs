@@ -6,6 +6,7 @@ use super::names::{Names, fold};
 
 /// A range of a chunk's bytes. As a field it includes any quotes, and an empty one is null.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
 pub(super) struct Cell {
     pub start: u32,
     pub end: u32,

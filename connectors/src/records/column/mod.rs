@@ -5,6 +5,7 @@
 
 mod parse;
 mod text;
+mod vector;
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -70,7 +71,7 @@ impl<'a> Chunk<'a> {
     pub fn observe(&self, cells: &[Cell], rule: &Rule, mut seen: Seen) -> Seen {
         let unquote = self.unquoter(self.syntax == Syntax::Csv);
         for cells in cells.chunks(64) {
-            if rule.is_final(seen) {
+            if rule.has_seen_enough(seen) {
                 break;
             }
             for &cell in cells.iter().filter(|cell| !cell.is_empty()) {
@@ -173,6 +174,43 @@ impl Column {
 /// What the thorough reader makes of a value: a result, a null, or the end of a sentence that says what is wrong.
 type Parsed<T> = Result<Option<T>, Cow<'static, str>>;
 
+/// A value for each cell, but for the rows that are `left`.
+pub(super) struct Partial<T> {
+    values: Vec<T>,
+    left: Vec<usize>,
+}
+
+/// What `read` makes of each cell, or of those that a vector reader has `begun` with and left.
+#[inline(never)]
+fn quickly<T: Default>(cells: &[Cell], begun: Option<Partial<T>>, read: impl Fn(Cell) -> Option<T>) -> Partial<T> {
+    if let Some(Partial { mut values, mut left }) = begun {
+        left.retain(|&row| {
+            let value = if cells[row].is_empty() { None } else { read(cells[row]) };
+            let is_left = value.is_none();
+            values[row] = value.unwrap_or_default();
+            is_left
+        });
+        return Partial { values, left };
+    }
+    let (mut values, mut left) = (Vec::with_capacity(cells.len()), Vec::new());
+    // A plain loop keeps what `read` captures in registers, which `collect` does not.
+    for (row, (value, &cell)) in values.spare_capacity_mut().iter_mut().zip(cells).enumerate() {
+        value.write(read(cell).unwrap_or_else(|| {
+            note(&mut left, row);
+            T::default()
+        }));
+    }
+    // SAFETY: the loop wrote a value for each cell.
+    unsafe { values.set_len(cells.len()) };
+    Partial { values, left }
+}
+
+#[cold]
+#[inline(never)]
+fn note(rows: &mut Vec<usize>, row: usize) {
+    rows.push(row);
+}
+
 /// One attempt to decode a column of a chunk.
 struct Pass<'a> {
     column: &'a mut Column,
@@ -185,8 +223,11 @@ struct Pass<'a> {
 impl Pass<'_> {
     fn run(&mut self) -> Result<ArrayRef, Stop> {
         let (bytes, seen, lenient) = (self.chunk.bytes, self.column.seen, self.column.rule.is_lenient());
+        // Columns that do not start in quotes seldom have any, and those few can go the slow way.
+        let first = self.cells.iter().find(|cell| !cell.is_empty());
+        let quoted = first.is_some_and(|cell| cell.of(bytes).starts_with(b"\""));
         // In JSON, quotes say that a number is text, which only a lenient reading may overlook.
-        let number = self.chunk.unquoter(lenient || self.chunk.syntax == Syntax::Csv);
+        let number = self.chunk.unquoter(quoted && (lenient || self.chunk.syntax == Syntax::Csv));
         let inner = self.chunk.unquoter(true);
         let moment = |cell| {
             Moment::new(inner(cell).of(bytes)).filter(|&moment| Seen::of_moment(moment).facts & !seen.facts == 0)
@@ -197,8 +238,7 @@ impl Pass<'_> {
                 let present = BooleanBuffer::collect_bool(self.cells.len(), |row| !self.cells[row].is_empty());
                 Ok(Arc::new(BooleanArray::new(present.clone(), Some(present.into()))))
             }
-            Reading::Text if self.column.rule.role == Role::Key => self.keys(),
-            Reading::Text => self.text(),
+            Reading::Text => self.text(self.column.rule.role == Role::Key),
             Reading::Blank => self.blank(),
             Reading::Json => self.json(),
             Reading::Scalar(mark) => self.scalars(mark, &name),
@@ -208,32 +248,37 @@ impl Pass<'_> {
                     b"false" => Some(false),
                     _ => None,
                 };
-                let (values, nulls) = self.values(quick, |_, value| parse::boolean(value))?;
+                let (values, nulls) = self.values(None, quick, |_, value| parse::boolean(value))?;
                 Ok(Arc::new(BooleanArray::new(values.into(), nulls)))
             }
             Reading::Int(mark) => self.primitive::<Int64Type>(
-                |cell| plain_integer(bytes, number(cell)),
+                (!quoted).then(|| vector::integers(bytes, self.cells)).flatten(),
+                #[inline(always)]
+                move |cell| plain_integer(bytes, number(cell)),
                 |value| parse::integer(value, mark, &name),
             ),
             Reading::Float(mark) => {
                 let (points, separator) = (mark == Mark::Point, mark.separator());
                 let long = if lenient { long_float } else { shortest_float };
-                let quick = |cell| {
+                let quick = move |cell| {
                     let cell = number(cell);
                     let short = Short::new(bytes, cell, separator).map(Short::float);
                     short.or_else(|| if points && !cell.is_empty() { long(cell.of(bytes)) } else { None })
                 };
-                self.primitive::<Float64Type>(quick, |value| parse::float(value, mark, &name))
+                let begun = (!quoted).then(|| vector::floats(bytes, self.cells, separator)).flatten();
+                self.primitive::<Float64Type>(begun, quick, |value| parse::float(value, mark, &name))
             }
             Reading::Decimal { digits, places, mark } => {
                 let (limit, separator) = (10_i128.pow(digits.into()), mark.separator());
-                let fits = |value: &i128| value.abs() < limit;
+                let fits = move |value: &i128| value.abs() < limit;
                 self.primitive::<Decimal128Type>(
-                    |cell| Short::new(bytes, number(cell), separator)?.scaled(places).filter(fits),
+                    None,
+                    move |cell| Short::new(bytes, number(cell), separator)?.scaled(places).filter(fits),
                     |value| parse::decimal(value, mark, digits, places, &name),
                 )
             }
             Reading::Date(order) => self.primitive::<Date32Type>(
+                None,
                 |cell| moment(cell).filter(|moment| moment.clock.is_none()).and_then(|moment| order.day(moment)),
                 |value| parse::date(value, order, &name),
             ),
@@ -242,9 +287,9 @@ impl Pass<'_> {
                 let quick = |cell| parse::ticks(moment(cell)?, order, nanos, zone);
                 let thorough = |value: &Value| parse::timestamp(value, order, nanos, zone, &name);
                 if nanos {
-                    self.primitive::<TimestampNanosecondType>(quick, thorough)
+                    self.primitive::<TimestampNanosecondType>(None, quick, thorough)
                 } else {
-                    self.primitive::<TimestampMicrosecondType>(quick, thorough)
+                    self.primitive::<TimestampMicrosecondType>(None, quick, thorough)
                 }
             }
             Reading::Typed(data_type) => self.nulls(&data_type),
@@ -252,35 +297,29 @@ impl Pass<'_> {
     }
 
     fn nulls(&mut self, data_type: &DataType) -> Result<ArrayRef, Stop> {
-        self.values::<()>(|_| None, |_, _| Err("is in a column that was expected only in other files".into()))?;
+        self.values::<()>(None, |_| None, |_, _| Err("is in a column that was expected only in other files".into()))?;
         Ok(new_null_array(data_type, self.cells.len()))
     }
 
     #[inline(always)]
     fn primitive<T: ArrowPrimitiveType>(
         &mut self,
+        begun: Option<Partial<T::Native>>,
         quick: impl Fn(Cell) -> Option<T::Native>,
         thorough: impl Fn(&Value) -> Parsed<T::Native>,
     ) -> Result<ArrayRef, Stop> {
-        let (values, nulls) = self.values(quick, |_, value| thorough(value))?;
+        let (values, nulls) = self.values(begun, quick, |_, value| thorough(value))?;
         Ok(Arc::new(PrimitiveArray::<T>::new(values.into(), nulls).with_data_type(self.column.reading.data_type())))
     }
 
     /// Reads every cell with `quick`, and then those that it left, unless they are null, with `thorough`.
-    #[inline(never)]
     fn values<T: Default>(
         &mut self,
+        begun: Option<Partial<T>>,
         quick: impl Fn(Cell) -> Option<T>,
         mut thorough: impl FnMut(Cell, &Value) -> Parsed<T>,
     ) -> Result<(Vec<T>, Option<NullBuffer>), Stop> {
-        let mut left = Vec::new();
-        let read = |(row, &cell)| {
-            quick(cell).unwrap_or_else(|| {
-                left.push(row);
-                T::default()
-            })
-        };
-        let mut values: Vec<T> = self.cells.iter().enumerate().map(read).collect();
+        let Partial { mut values, left } = quickly(self.cells, begun, quick);
         if left.is_empty() {
             return Ok((values, None));
         }

@@ -11,17 +11,19 @@ use unicode_normalization::{UnicodeNormalization, is_nfc};
 use super::{Chunk, Parsed, Pass, Stop, parse};
 use crate::records::number::{Short, plain_integer};
 use crate::records::reading::Mark;
-use crate::records::table::{Cell, window};
+use crate::records::table::{Cell, word};
 use crate::records::value::{Kind, Syntax, Value, escape_bytes};
 
 /// A view holds this many bytes itself.
 const INLINE: usize = 12;
-/// For each length, the bytes of a text that its view holds. The last serves all longer texts.
-const HELD: [u128; INLINE + 2] = {
-    let mut masks = [u32::MAX as u128; INLINE + 2];
+/// For each length, the bytes of a text that its view holds: of the first four, and of the next eight. The last serves
+/// all longer texts.
+const HELD: [(u32, u64); INLINE + 2] = {
+    let mut masks = [(u32::MAX, 0); INLINE + 2];
     let mut len = 0;
     while len <= INLINE {
-        masks[len] = (1 << (8 * len)) - 1;
+        let mask = (1_u128 << (8 * len)) - 1;
+        masks[len] = (mask as u32, (mask >> 32) as u64);
         len += 1;
     }
     masks
@@ -32,10 +34,20 @@ const FIRST_COMBINING_BYTE: u8 = 0xcc;
 /// The view of a cell of `bytes`, which are the first buffer.
 #[inline(always)]
 fn view(bytes: &[u8], cell: Cell) -> u128 {
-    let len = cell.len();
-    let held = u128::from_le_bytes(window(bytes, cell.start as usize)) & HELD[len.min(INLINE + 1)];
-    let offset = if len > INLINE { cell.start } else { 0 };
-    len as u128 | held << 32 | u128::from(offset) << 96
+    let (len, start) = (cell.len(), cell.start as usize);
+    let (prefix_mask, rest_mask) = HELD[len.min(INLINE + 1)];
+    let low = len as u64 | u64::from(word(bytes, start) as u32 & prefix_mask) << 32;
+    let high = if len > INLINE { u64::from(cell.start) << 32 } else { word(bytes, start + 4) & rest_mask };
+    u128::from(low) | u128::from(high) << 64
+}
+
+/// The text of a cell where all is ASCII without escapes, unless it is null or starts or ends with `padding`.
+#[inline(always)]
+fn simple_text(bytes: &[u8], cell: Cell, quote: Option<u8>, padding: Option<u8>) -> Option<Cell> {
+    match *cell.of(bytes) {
+        [first, _, ..] if Some(first) == quote => Some(Cell { start: cell.start + 1, end: cell.end - 1 }),
+        ref text => (Some(*text.first()?) != padding && Some(*text.last()?) != padding).then_some(cell),
+    }
 }
 
 /// Whole records as text. One that is not UTF-8 is escaped.
@@ -48,38 +60,41 @@ pub fn records(chunk: &Chunk, buffer: &Buffer, records: &[Cell]) -> ArrayRef {
     Arc::new(unsafe { StringViewArray::new_unchecked(views.into(), vec![buffer.clone()].into(), None) })
 }
 
+/// The part of a cell that is its text, unless it is null or has to be rewritten.
+#[inline(always)]
+fn verbatim(chunk: &Chunk, cell: Cell) -> Option<Cell> {
+    let inner = chunk.unquoter(true)(cell);
+    let rewritten = || match chunk.syntax {
+        Syntax::Csv => inner.of(chunk.bytes).contains(&b'"'),
+        _ => inner.of(chunk.bytes).iter().any(|byte| matches!(byte, b'\\' | b'\n' | b'\r')),
+    };
+    (!(cell.is_empty() || (chunk.escapes && rewritten()))).then_some(inner)
+}
+
 impl Pass<'_> {
-    /// A function that gives the part of a cell that is its text, unless it is null or has to be rewritten.
-    fn verbatim<'a>(chunk: &Chunk<'a>) -> impl Fn(Cell) -> Option<Cell> + use<'a> {
-        let (bytes, syntax, escapes, unquote) = (chunk.bytes, chunk.syntax, chunk.escapes, chunk.unquoter(true));
-        move |cell| {
-            let inner = unquote(cell);
-            let rewritten = || match syntax {
-                Syntax::Csv => inner.of(bytes).contains(&b'"'),
-                _ => inner.of(bytes).iter().any(|byte| matches!(byte, b'\\' | b'\n' | b'\r')),
+    /// Text. As a `key` to group by, what looks alike is alike: unquoted fields lose their padding, and accents are
+    /// composed.
+    pub(super) fn text(&mut self, key: bool) -> Result<ArrayRef, Stop> {
+        let (chunk, bytes, pads) = (self.chunk, self.chunk.bytes, key && self.chunk.syntax == Syntax::Csv);
+        if chunk.escapes || !chunk.is_ascii() {
+            let is_tidy = move |cell: Cell, text: Cell| {
+                !(pads && matches!(cell.of(bytes), [b' ', ..] | [.., b' ']))
+                    && text.of(bytes).iter().all(|&byte| byte < FIRST_COMBINING_BYTE)
             };
-            (!(cell.is_empty() || (escapes && rewritten()))).then_some(inner)
+            return self.tidied(key, move |cell| verbatim(chunk, cell).filter(|&text| !key || is_tidy(cell, text)));
         }
+        let (quote, padding) = ((chunk.syntax != Syntax::Plain).then_some(b'"'), pads.then_some(b' '));
+        self.tidied(key, move |cell| simple_text(bytes, cell, quote, padding))
     }
 
-    pub(super) fn text(&mut self) -> Result<ArrayRef, Stop> {
-        self.views(Self::verbatim(self.chunk), |_, value| Ok(Some(Cow::Borrowed(&value.text))))
-    }
-
-    /// Text to group by. What looks alike is alike: unquoted fields lose their padding, and accents are composed.
-    pub(super) fn keys(&mut self) -> Result<ArrayRef, Stop> {
-        let (bytes, verbatim) = (self.chunk.bytes, Self::verbatim(self.chunk));
-        let (ascii, pads) = (self.chunk.is_ascii(), self.chunk.syntax == Syntax::Csv);
-        let quick = |cell| {
-            let inner = verbatim(cell)?;
-            let padded = pads && (bytes[cell.start as usize] == b' ') | (bytes[cell.end as usize - 1] == b' ');
-            (!padded && (ascii || inner.of(bytes).iter().all(|&byte| byte < FIRST_COMBINING_BYTE))).then_some(inner)
-        };
+    #[inline(always)]
+    fn tidied(&mut self, key: bool, quick: impl Fn(Cell) -> Option<Cell>) -> Result<ArrayRef, Stop> {
+        let pads = key && self.chunk.syntax == Syntax::Csv;
         self.views(quick, |cell, value| {
             let unquoted = pads && value.text.len() == cell.len();
             let text = if unquoted { value.text.trim_matches(' ') } else { &value.text };
             let is_null = unquoted && text.is_empty();
-            Ok((!is_null).then(|| if is_nfc(text) { Cow::Borrowed(text) } else { text.nfc().collect() }))
+            Ok((!is_null).then(|| if !key || is_nfc(text) { Cow::Borrowed(text) } else { text.nfc().collect() }))
         })
     }
 
@@ -129,8 +144,11 @@ impl Pass<'_> {
         let (bytes, utf8) = (self.chunk.bytes, self.chunk.is_utf8());
         let mut rewritten = Vec::new();
         let (views, nulls) = self.values(
-            |cell| {
-                quick(cell).filter(|text| utf8 || str::from_utf8(text.of(bytes)).is_ok()).map(|text| view(bytes, text))
+            None,
+            #[inline(always)]
+            move |cell| {
+                let text = quick(cell)?;
+                (utf8 || str::from_utf8(text.of(bytes)).is_ok()).then(|| view(bytes, text))
             },
             |cell, value| {
                 let Some(text) = thorough(cell, value)? else { return Ok(None) };

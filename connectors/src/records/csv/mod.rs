@@ -78,9 +78,11 @@ impl Splitter {
         }
         for &(position, slot) in &self.wanted {
             let (cells, starts) = (&mut table.columns[slot], starts.get(position..).unwrap_or_default());
-            let cell = |first: usize| Cell { start: starts[first], end: starts[first + 1] - 1 };
+            let cell = move |first: usize| Cell { start: starts[first], end: starts[first + 1] - 1 };
             if regular {
-                cells.extend((0..table.records.len()).map(|row| cell(row * width)));
+                let pairs = starts.windows(2).step_by(width);
+                cells.resize(table.records.len(), Cell::default());
+                cells.iter_mut().zip(pairs).for_each(|(cell, pair)| *cell = Cell { start: pair[0], end: pair[1] - 1 });
             } else {
                 cells.extend(self.firsts.iter().map(|&first| cell(first as usize)));
             }
@@ -103,24 +105,25 @@ impl Splitter {
     }
 
     /// Fills `records` if every line is a row with just the right number of fields, as in most chunks.
+    #[inline(never)]
     fn take_regular_rows(&self, bytes: &[u8], records: &mut Vec<Cell>) -> bool {
         let (starts, width, delimiter) = (self.index.starts(), self.sheet.columns.len(), self.sheet.dialect.delimiter);
         if starts.len() - 1 != self.index.lines * width || !self.index.flaws.is_empty() || width == 0 {
             return false;
         }
-        let mut regular = true;
-        records.extend((0..self.index.lines).map(|row| {
-            let (start, next) = (starts[row * width], starts[(row + 1) * width]);
-            regular &= bytes.get(next as usize - 1) != Some(&delimiter);
-            if self.is_suspect(word(bytes, start as usize)) {
-                regular &= matches!(self.judge(bytes, row * width, (row + 1) * width, false), Verdict::Row);
+        records.resize(self.index.lines, Cell::default());
+        let mut start = 0;
+        for (row, (record, ends)) in records.iter_mut().zip(starts[1..].chunks_exact(width)).enumerate() {
+            let next = ends[width - 1];
+            let is_row = || matches!(self.judge(bytes, row * width, (row + 1) * width, false), Verdict::Row);
+            let is_suspect = self.is_suspect(word(bytes, start as usize));
+            if bytes.get(next as usize - 1) == Some(&delimiter) || (is_suspect && !is_row()) {
+                records.clear();
+                return false;
             }
-            line(bytes, start, next)
-        }));
-        if !regular {
-            records.clear();
+            (*record, start) = (line(bytes, start, next), next);
         }
-        regular
+        true
     }
 
     /// Fills the table's records and faults, and returns the first field of each record.

@@ -10,7 +10,7 @@ use crate::records::layout::{Head, count_lines, line_end};
 use crate::records::names::distinct;
 use crate::records::number::Numeral;
 use crate::records::options::Options;
-use crate::records::seen::{AMONG_COMMAS, AMONG_SEMICOLONS, COMMA, Facts, NUMBERS, POINT, Seen, TIMES};
+use crate::records::seen::{AMONG_COMMAS, COMMA, Facts, IN_DOUBT, NUMBERS, POINT, Seen, TIMES};
 use crate::records::value::{Kind, Value, escape_bytes};
 
 /// The most columns that a file may have.
@@ -81,7 +81,7 @@ pub fn sniff(tabs: bool, name: &str, head: &[u8], extent: Head, options: &Option
     let sheet = Sheet {
         dialect: guess.dialect,
         columns: options.columns.clone().or(header.map(names)).unwrap_or_default(),
-        habit: if guess.dialect.delimiter == b';' { habit(body) } else { 0 },
+        habit: habit(body, guess.dialect.delimiter),
         quotes_all: !body.is_empty() && guess.rows[guess.header..].iter().all(|row| row.quoted),
         header: header.filter(is_no_data).map(|header| head[header.start..header.end].to_vec()),
         totals: whole.then(|| totals(head, body_start, guess.dialect)).flatten(),
@@ -268,13 +268,16 @@ impl Guess {
     }
 }
 
-/// What a file with semicolons suggests of its decimal mark.
-fn habit(body: &[Row]) -> Facts {
+/// What a file suggests of its decimal mark.
+fn habit(body: &[Row], delimiter: u8) -> Facts {
+    if delimiter == b',' {
+        return 0;
+    }
     let all = body.iter().flat_map(|row| &row.fields).fold(Seen::default(), |all, field| all.and(seen(field)));
-    match (all.has(POINT), all.has(COMMA)) {
-        (true, false) => 0,
-        (false, true) => AMONG_COMMAS,
-        _ => AMONG_SEMICOLONS,
+    match (delimiter == b';', all.has(POINT), all.has(COMMA)) {
+        (_, true, false) | (false, true, _) | (false, _, false) => 0,
+        (true, false, true) => AMONG_COMMAS,
+        _ => IN_DOUBT,
     }
 }
 

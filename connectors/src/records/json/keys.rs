@@ -6,7 +6,7 @@
 use foldhash::HashMap;
 
 use super::syntax::{Json, MOST_DEPTH, Refusal, Scanned, broken};
-use crate::records::table::{Cell, Table, window};
+use crate::records::table::{Cell, Table, word};
 use crate::records::value::{Syntax, Value, escape_bytes};
 
 /// The most fields that the records of an input may have between them, where all are wanted.
@@ -21,8 +21,8 @@ struct Key {
     /// What leads up to its value, such as `, "name": `.
     lead: Box<[u8]>,
     /// The first 16 bytes of the lead, and a mask of those that it has.
-    start: u128,
-    mask: u128,
+    start: [u64; 2],
+    mask: [u64; 2],
     /// The key that followed it last time.
     next: usize,
     /// The slot of its column, if that is wanted.
@@ -35,10 +35,16 @@ struct Key {
     path: String,
 }
 
+#[inline(always)]
+fn words(bytes: &[u8], at: usize) -> [u64; 2] {
+    [word(bytes, at), word(bytes, at + 8)]
+}
+
 impl Key {
     #[inline(always)]
     fn leads_at(&self, bytes: &[u8], at: usize) -> bool {
-        u128::from_le_bytes(window(bytes, at)) & self.mask == self.start
+        let [low, high] = words(bytes, at);
+        (low & self.mask[0] ^ self.start[0]) | (high & self.mask[1] ^ self.start[1]) == 0
             && (self.lead.len() <= 16 || bytes[at..].starts_with(&self.lead))
     }
 }
@@ -52,7 +58,7 @@ pub(super) struct Keys {
 
 impl Keys {
     pub fn new() -> Keys {
-        Keys { keys: vec![Key { start: 1, ..Key::default() }], givers: Vec::new() }
+        Keys { keys: vec![Key { start: [1, 0], ..Key::default() }], givers: Vec::new() }
     }
 
     /// Reads the object at `start` as the table's next row. If it is refused, [`Keys::undo`] tidies up.
@@ -175,8 +181,8 @@ impl Keys {
         self.keys[parent].members.insert(lead.into(), id);
         self.keys.push(Key {
             lead: lead.into(),
-            start: u128::from_le_bytes(window(lead, 0)),
-            mask: u128::from_le_bytes(window(&[0xff; 16][..lead.len().min(16)], 0)),
+            start: words(lead, 0),
+            mask: words(&[0xff; 16][..lead.len().min(16)], 0),
             slot: slot.filter(|_| wanted),
             enters: table.wanted.looks_into(&path),
             path,

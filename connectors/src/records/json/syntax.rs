@@ -60,7 +60,8 @@ impl Json<'_> {
     pub fn value(&mut self, at: usize, depth: usize) -> Scanned {
         match self.byte(at) {
             b'"' => self.string(at),
-            b'-' | b'0'..=b'9' => self.number(at),
+            b'0'..=b'9' => self.number(at),
+            b'-' if self.byte(at + 1) != b'I' => self.number(at + 1),
             b'{' | b'[' => self.nested(at, depth),
             _ => self.literal(at),
         }
@@ -120,10 +121,10 @@ impl Json<'_> {
         }
     }
 
+    /// A number, after any sign.
     #[inline(always)]
-    fn number(&self, start: usize) -> Scanned {
-        let first = if self.byte(start) == b'-' { start + 1 } else { start };
-        let Ok(mut at) = self.digits(first) else { return self.literal(start) };
+    fn number(&self, first: usize) -> Scanned {
+        let mut at = self.digits(first)?;
         if (self.byte(first) == b'0') & (at > first + 1) {
             return Err(broken(first + 1));
         }

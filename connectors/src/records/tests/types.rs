@@ -41,6 +41,7 @@ fn inference_keeps_different_values_apart() {
         ("true|1", "Utf8View: true 1"),
         ("2024-01-31|1 Feb 2024", "Date32: 2024-01-31 2024-02-01"),
         ("01/02/2024|03/04/2024", "Utf8View: 01/02/2024 03/04/2024"),
+        ("01/02/2024|13/02/2024|soon", "Utf8View: 01/02/2024 13/02/2024 soon"),
         ("2024-01-31|2024-01-31 09:30", "Timestamp(µs): 2024-01-31T00:00:00 2024-01-31T09:30:00"),
         ("2024-01-31T09:30Z|2024-01-31T09:30", "Utf8View: 2024-01-31T09:30Z 2024-01-31T09:30"),
     ];
@@ -82,6 +83,7 @@ fn numbers_are_read_as_people_write_them_or_refused() {
         ("1|1e999", "refused: too large"),
     ];
     check(&job, ',', &cases);
+    assert_mentions(&job.read("v\tw\n1.234\t0,5\n"), &["--decimal-comma"]);
     check(&job, ';', &[("1.234|12", "refused: --decimal-comma"), ("1.234|0.125", "Float64: 1.234 0.125")]);
     check(&job.clone().with(|job| job.options.decimal_comma = true), ';', &[("1.234|1,234", "Float64: 1234.0 1.234")]);
     check(&job.with(|job| job.options.nulls = vec!["NA".into(), "-1".into()]), ',', &[("NA|-1|2", "Int64: ∅ ∅ 2")]);
@@ -133,6 +135,7 @@ fn a_stream_widens_or_sets_the_row_aside() {
     let input = file(',', "1|1.5|2");
     assert_eq!(stream(Usage::Number, Misfit::Widen).column(&input), "Float64: 1 1.5 2.0");
     assert_eq!(stream(Usage::Key, Misfit::Widen).column(&input), "Utf8View: 1 1.5 2");
+    assert_eq!(stream(Usage::Any, Misfit::Reject).column(file(',', "1|2")), "Int64: 1 2");
     let (good, bad) = stream(Usage::Number, Misfit::Reject).sift(input.as_bytes());
     assert_eq!((good.concat(), bad), (vec!["1".to_string(), "2".into()], vec![(3, "1.5,x".into())]));
 }
