@@ -11,6 +11,7 @@ pub mod partition;
 pub mod sequence;
 pub mod sort;
 mod spill;
+pub mod time;
 pub mod words;
 
 /// The most rows that an operator puts in one batch of its own making.

@@ -86,11 +86,11 @@ impl Table {
         self.memory() > budget / 2
     }
 
-    pub(super) fn fold(&self) -> &Arc<Fold> {
+    pub(crate) fn fold(&self) -> &Arc<Fold> {
         &self.fold
     }
 
-    pub(super) fn state_schema(&self) -> &SchemaRef {
+    pub(crate) fn state_schema(&self) -> &SchemaRef {
         &self.state
     }
 
@@ -171,8 +171,12 @@ impl Table {
 
     /// The keys and results of `groups`.
     pub fn finish(&mut self, groups: &[u32]) -> Result<RecordBatch> {
+        self.finish_as(self.grouper.keys(groups)?, groups)
+    }
+
+    /// The results of `groups`, under these keys.
+    pub(crate) fn finish_as(&mut self, mut columns: Vec<ArrayRef>, groups: &[u32]) -> Result<RecordBatch> {
         let mut fields: Vec<FieldRef> = self.fold.input.fields()[..self.fold.keys].to_vec();
-        let mut columns = self.grouper.keys(groups)?;
         for (call, accumulator) in self.fold.calls.iter().zip(&mut self.accumulators) {
             let results = accumulator.finish(groups)?;
             fields.push(Arc::new(Field::new(&call.name, results.data_type().clone(), true)));

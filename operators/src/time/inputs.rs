@@ -1,0 +1,127 @@
+//! The watermark of each input, and of the job.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use millrun_engine::{Arrival, Event, Origin};
+
+use super::{Disorder, SECOND};
+
+/// An input keeps this many seconds of its future times, the nearest ones.
+const MAX_FUTURE_SECONDS: usize = 4096;
+
+pub(super) struct Input {
+    pub name: Arc<str>,
+    /// The largest time that it has shown, the future aside.
+    pub latest: i64,
+    /// The largest time of each second that the clock has yet to reach.
+    future: BTreeMap<i64, i64>,
+    pub was_reported: bool,
+    is_silent: bool,
+    /// The rows that it has given since it got far ahead of the watermark.
+    rows_ahead: usize,
+}
+
+impl Input {
+    /// Notes a time that is to count once the clock gets there.
+    pub fn defer(&mut self, time: i64) {
+        let largest = self.future.entry(time / SECOND).or_insert(time);
+        *largest = time.max(*largest);
+        if self.future.len() > MAX_FUTURE_SECONDS {
+            self.future.pop_last();
+        }
+    }
+}
+
+pub(super) struct Inputs {
+    disorder: Disorder,
+    open: BTreeMap<usize, Input>,
+    /// The largest watermark that any input has had.
+    highest: i64,
+    /// When an input last gave rows or closed, and where time goes on from if all are silent after that.
+    last_heard: (i64, i64),
+    pub watermark: i64,
+}
+
+impl Inputs {
+    pub fn new(disorder: Disorder) -> Inputs {
+        Inputs { disorder, open: BTreeMap::new(), highest: i64::MIN, last_heard: (0, i64::MIN), watermark: i64::MIN }
+    }
+
+    /// Takes an input out while its rows are read. [`Inputs::put_back`] must follow.
+    pub fn take(&mut self, origin: &Origin) -> Input {
+        let name = origin.name.clone();
+        let new = Input {
+            name,
+            latest: i64::MIN,
+            future: BTreeMap::new(),
+            was_reported: false,
+            is_silent: false,
+            rows_ahead: 0,
+        };
+        Input { is_silent: false, ..self.open.remove(&origin.input).unwrap_or(new) }
+    }
+
+    /// Takes back an input that has given `rows` rows. It is far ahead if it leads the watermark by over `lead`.
+    pub fn put_back(&mut self, index: usize, mut input: Input, rows: usize, lead: i64, now: i64) {
+        let own = self.watermark_of(&input);
+        input.rows_ahead = if own.saturating_sub(lead) > self.watermark { input.rows_ahead + rows } else { 0 };
+        self.open.insert(index, input);
+        self.highest = self.highest.max(own);
+        self.last_heard = (now, self.highest.max(self.watermark));
+    }
+
+    fn watermark_of(&self, input: &Input) -> i64 {
+        input.latest.saturating_sub(self.disorder.delay)
+    }
+
+    fn slowest(&self) -> Option<&Input> {
+        self.open.values().filter(|input| !input.is_silent).min_by_key(|input| input.latest)
+    }
+
+    /// How far the inputs let the watermark go, if any holds it.
+    pub fn limit(&self) -> Option<i64> {
+        self.slowest().map(|input| self.watermark_of(input))
+    }
+
+    /// Takes any event but rows.
+    pub fn note(&mut self, Arrival { event, time: now }: Arrival, origin: Option<&Origin>) {
+        match (event, origin) {
+            (Event::Opened | Event::Interrupted | Event::Silent, Some(origin)) => {
+                let input = Input { is_silent: event == Event::Silent, ..self.take(origin) };
+                self.open.insert(origin.input, input);
+            }
+            (Event::Closed, Some(origin)) => {
+                if self.open.remove(&origin.input).is_some_and(|input| !input.is_silent && input.latest > i64::MIN) {
+                    self.last_heard = (now, self.highest.max(self.watermark));
+                }
+            }
+            _ => self.reach(now),
+        }
+        let (heard, from) = self.last_heard;
+        let silence = now.saturating_sub(heard);
+        let drifted = self.disorder.idle.filter(|&idle| silence >= idle && from > i64::MIN).map(|_| from + silence);
+        self.watermark = self.watermark.max(self.limit().or(drifted).unwrap_or(i64::MIN));
+    }
+
+    /// Counts the times that the clock has reached.
+    fn reach(&mut self, now: i64) {
+        for input in self.open.values_mut() {
+            while let Some(entry) = input.future.first_entry().filter(|entry| *entry.get() <= now) {
+                input.latest = input.latest.max(entry.remove());
+                self.highest = self.highest.max(input.latest - self.disorder.delay);
+            }
+        }
+    }
+
+    /// The inputs that lead by over `lead`, and have given more than `rows` rows since they did.
+    pub fn far_ahead(&self, lead: i64, rows: usize) -> HashSet<usize> {
+        let leads = |input: &Input| self.watermark_of(input).saturating_sub(lead) > self.watermark;
+        self.open.iter().filter(|(_, input)| input.rows_ahead > rows && leads(input)).map(|(index, _)| *index).collect()
+    }
+
+    /// The input that holds the watermark, if another has got to `next`.
+    pub fn holder(&self, next: i64) -> Option<Arc<str>> {
+        self.slowest().filter(|_| self.highest >= next).map(|input| input.name.clone())
+    }
+}
