@@ -84,9 +84,8 @@ pub struct Block {
 impl Block {
     /// The block that `fill` appends, of at most `size` bytes.
     pub(super) fn fill(size: usize, fill: impl FnOnce(&mut Vec<u8>) -> Result<()>) -> Result<Block> {
-        let mut buffer = Block::room_for(size);
-        fill(&mut buffer)?;
-        Ok(Block { line_ends: count_line_ends(&buffer[HEADROOM..]), buffer })
+        let mut block = Block::empty(size);
+        block.refill(fill).map(|()| block)
     }
 
     /// A copy of `bytes`.
@@ -94,6 +93,23 @@ impl Block {
         let mut buffer = Block::room_for(bytes.len());
         buffer.extend_from_slice(bytes);
         Block { buffer, line_ends: count_line_ends(bytes) }
+    }
+
+    /// An empty block with room for `size` bytes.
+    pub(crate) fn empty(size: usize) -> Block {
+        Block { buffer: Block::room_for(size), line_ends: 0 }
+    }
+
+    /// Replaces its bytes by those that `fill` appends.
+    pub(crate) fn refill<T>(&mut self, fill: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+        self.buffer.truncate(HEADROOM);
+        let outcome = fill(&mut self.buffer);
+        self.line_ends = count_line_ends(self.bytes());
+        outcome
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.buffer[HEADROOM..]
     }
 
     fn room_for(size: usize) -> Vec<u8> {

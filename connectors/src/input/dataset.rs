@@ -1,5 +1,6 @@
 //! The files of an input, what is known of them, and the stages that read them.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
@@ -13,6 +14,7 @@ use super::sample::Sampler;
 use super::survey::survey;
 use super::table::{Knowledge, Table, adapt, line_column, typed_columns};
 use crate::Format;
+use crate::live::Live;
 use crate::records::{Evidence, Options, Rejects};
 
 /// An [`Input`](super::Input) whose files have been listed.
@@ -28,6 +30,8 @@ pub struct Dataset {
     rejects: Rejects,
     context: Context,
     studied: Option<Study>,
+    /// What a stream has in place of entries.
+    live: Option<Live>,
 }
 
 /// What was learned for one demand.
@@ -49,16 +53,25 @@ impl Dataset {
         rejects: Rejects,
         context: &Context,
     ) -> Result<Dataset> {
-        let find = |is_text: bool| entries.iter().find(|entry| (entry.format == Format::Text) == is_text);
-        if let (Some(text), Some(table)) = (find(true), find(false)) {
-            let (text, table) = (&text.name, &table.name);
-            let advice = "pick one kind with a glob, or read them alike with --format";
-            return Err(Error::Usage(format!("{text} is plain text but {table} is a table; {advice}")));
-        }
+        check_alike(entries.iter().map(|entry| (&*entry.name, entry.format)))?;
         let formats = || entries.iter().map(|entry| entry.format);
         let format = formats().find(|format| format.is_columnar()).or(formats().next()).unwrap_or(format);
         let contents = vec![None; entries.len()];
-        Ok(Dataset { entries, contents, format, options, rejects, context: context.clone(), studied: None })
+        Ok(Dataset { entries, contents, format, options, rejects, context: context.clone(), studied: None, live: None })
+    }
+
+    pub(super) fn live(self, live: Live) -> Dataset {
+        Dataset { live: Some(live), ..self }
+    }
+
+    /// The addresses that `listen://` inputs are bound to, until the job is planned. It tells what port 0 became.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.live.as_ref().map(Live::addresses).unwrap_or_default()
+    }
+
+    /// Where bad rows go, for later stages that find more of them.
+    pub fn rejects(&self) -> Rejects {
+        self.rejects.clone()
     }
 
     /// The format of the files: a columnar one, if any is. Lines that a pattern splits are [`Format::Text`].
@@ -68,13 +81,21 @@ impl Dataset {
 
     /// Whether some input can be read only once.
     pub fn is_pipe(&self) -> bool {
-        self.entries.iter().any(|entry| entry.size().is_none())
+        self.live.is_some() || self.entries.iter().any(|entry| entry.size().is_none())
     }
 
     /// Adds a source and a decoder on each lane, and gives the decoders' stage and the schema of their rows.
     ///
     /// Planning again takes back the bad rows and the input counts of the run before.
+    ///
+    /// A stream can be planned once, and is read from then on. For a table, this waits for its first good row, or its
+    /// end. Every packet of a stream has an arrival, and events come as empty batches.
     pub fn plan(&mut self, demand: &Demand, graph: &mut Graph) -> Result<(StageId, SchemaRef)> {
+        let lines =
+            if self.live.is_some() && self.is_plain_text() { Some(self.resolve(demand)?.1.schema) } else { None };
+        if let Some(live) = &mut self.live {
+            return live.plan(demand, lines, (&self.options, &self.rejects), graph);
+        }
         let (study, table) = self.resolve(demand)?;
         let keep = demand.misfit == Misfit::Restart && !study.is_settled(&table);
         let (inputs, demand) = (study.to_read(|_| true), study.knowledge.demand.clone());
@@ -105,13 +126,17 @@ impl Dataset {
 
     /// Completes the counts, and closes the file of bad rows. Call it once, after the job has succeeded.
     pub fn finish(&mut self) -> Result<()> {
-        if self.studied.as_ref().is_some_and(|study| study.knowledge.evidence.is_some()) {
+        if self.live.is_none() && self.studied.as_ref().is_some_and(|study| study.knowledge.evidence.is_some()) {
             // Decoders of tables count the rows that they give, and the rest were read too.
             let bad_rows = self.context.counter(counter::BAD_ROWS).get();
             self.context.counter(counter::INPUT_ROWS).add(bad_rows as usize);
         }
         self.rejects = Rejects::fail();
         Ok(())
+    }
+
+    fn is_plain_text(&self) -> bool {
+        self.format == Format::Text && !self.options.has_pattern()
     }
 
     fn resolve(&mut self, demand: &Demand) -> Result<(&Study, Table)> {
@@ -156,7 +181,7 @@ impl Dataset {
         let chosen = |entry: &&Arc<Entry>| all || wanted[entry.index];
         let (columnar, text): (Vec<_>, Vec<_>) =
             self.entries.iter().filter(chosen).cloned().partition(|entry| entry.format.is_columnar());
-        let is_plain_text = self.format == Format::Text && !self.options.has_pattern();
+        let is_plain_text = self.is_plain_text();
 
         // The typed files go first, since they decide how the text is to be read.
         let (mut inputs, ..) = self.sample(&columnar, asked, &wanted)?;
@@ -186,6 +211,14 @@ impl Dataset {
         }
         Ok((inputs, evidence, is_whole))
     }
+}
+
+/// Fails if some of the named `inputs` are plain text and others are tables.
+pub(super) fn check_alike<'a>(inputs: impl Iterator<Item = (&'a str, Format)> + Clone) -> Result<()> {
+    let find = |is_text: bool| inputs.clone().find(|(_, format)| (*format == Format::Text) == is_text);
+    let (Some((text, _)), Some((table, _))) = (find(true), find(false)) else { return Ok(()) };
+    let advice = "pick one kind with a glob, or read them alike with --format";
+    Err(Error::Usage(format!("{text} is plain text but {table} is a table; {advice}")))
 }
 
 /// What each input holds, the evidence of those in text, and whether that is of all their rows.

@@ -9,7 +9,7 @@ use millrun_engine::{Counter, Error, Operator, Origin, Outbox, Packet, Result, c
 use super::assemble::Assembly;
 use super::lines::Utf8;
 use super::plan::Plan;
-use crate::records::Decoder;
+use crate::records::{Decoder, Rejects};
 
 const NOT_UTF8: &str = "the text is not UTF-8, or not in the encoding that --encoding names";
 
@@ -43,7 +43,19 @@ impl Decode {
     }
 }
 
-pub(super) fn origin_of(packet: &Packet) -> Result<&Origin> {
+/// Gives `take` each run of valid lines in a chunk of plain text, and sets the other lines aside.
+pub(crate) fn decode_lines(
+    packet: &Packet,
+    words_only: bool,
+    rejects: &Rejects,
+    mut take: impl FnMut(ArrayRef, Origin) -> Result<()>,
+) -> Result<()> {
+    let take = |text: Utf8, origin| take(Arc::new(if words_only { text.whole() } else { text.lines() }), origin);
+    let refuse = |line: &[u8], origin: &Origin| rejects.reject(origin, origin.line, line, NOT_UTF8);
+    Utf8::runs(packet.bytes()?, origin_of(packet)?.clone(), take, refuse)
+}
+
+pub(crate) fn origin_of(packet: &Packet) -> Result<&Origin> {
     packet.origin.as_ref().ok_or_else(|| Error::Data("a chunk has no origin".into()))
 }
 
@@ -61,14 +73,11 @@ impl Operator for Decode {
                 batch
             }
             Decoding::Lines(assembly) => {
-                let take = |text: Utf8, origin: Origin| {
-                    let lines: ArrayRef = Arc::new(if reads.demand.words_only { text.whole() } else { text.lines() });
+                return decode_lines(&packet, reads.demand.words_only, rejects, |lines, origin| {
                     let batch = assembly.assemble(&[lines.clone(), lines.clone()], lines.len(), &origin.name)?;
                     out.send(Packet { origin: Some(origin), ..packet.with(batch) });
                     Ok(())
-                };
-                let refuse = |line: &[u8], origin: &Origin| rejects.reject(origin, origin.line, line, NOT_UTF8);
-                return Utf8::runs(packet.bytes()?, origin.clone(), take, refuse);
+                });
             }
         };
         if batch.num_rows() > 0 {

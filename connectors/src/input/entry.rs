@@ -26,20 +26,26 @@ pub(super) enum Store {
 }
 
 /// One file or pipe.
-pub(super) struct Entry {
+pub(crate) struct Entry {
     /// Its place among the job's inputs.
     pub index: usize,
     pub name: Arc<str>,
     pub path: PathBuf,
-    pub folders: Folders,
-    pub store: Store,
+    pub(super) folders: Folders,
+    pub(super) store: Store,
     pub format: Format,
     pub codec: Option<Codec>,
     pub encoding: &'static Encoding,
 }
 
 impl Entry {
-    pub fn new(index: usize, found: Found, format: Format, encoding: &'static Encoding, context: &Context) -> Entry {
+    pub(super) fn new(
+        index: usize,
+        found: Found,
+        format: Format,
+        encoding: &'static Encoding,
+        context: &Context,
+    ) -> Entry {
         let Found { path, size } = found;
         let name = if path.as_os_str() == STDIN { "standard input".into() } else { path.to_string_lossy().into() };
         let store = size.map_or_else(|| Store::Pipe(Pipe::new(path.clone(), context)), |size| Store::File { size });

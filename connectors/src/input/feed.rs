@@ -15,7 +15,7 @@ const MOMENT: Duration = Duration::from_millis(50);
 
 /// The lanes that wait for any feed.
 #[derive(Clone, Default)]
-pub(super) struct Waiters(Arc<Mutex<Vec<Waker>>>);
+pub(crate) struct Waiters(Arc<Mutex<Vec<Waker>>>);
 
 impl Waiters {
     pub fn add(&self, waker: &Waker) {
@@ -25,7 +25,7 @@ impl Waiters {
         }
     }
 
-    fn wake(&self) {
+    pub fn wake(&self) {
         let wakers = std::mem::take(&mut *self.0.lock());
         wakers.into_iter().for_each(Waker::wake);
     }
@@ -89,7 +89,7 @@ fn ended_early() -> Error {
 }
 
 /// Runs `work`, which may block without end, so that cancelling the job need not wait for it.
-pub(super) fn interruptible<T: Send + 'static>(
+pub(crate) fn interruptible<T: Send + 'static>(
     context: &Context,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

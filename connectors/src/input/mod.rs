@@ -20,12 +20,13 @@ mod prune;
 mod sample;
 mod scan;
 mod source;
+mod stream;
 mod survey;
 mod table;
 #[cfg(test)]
 mod table_tests;
 #[cfg(test)]
-mod testing;
+pub(crate) mod testing;
 #[cfg(test)]
 mod text_tests;
 mod transcode;
@@ -33,19 +34,25 @@ mod transcode;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(crate) use columnar::conform;
 pub use cut::{Block, Chunk, Cutter, Framing, LineFraming, WordFraming};
 pub use dataset::Dataset;
+pub(crate) use decode::{decode_lines, origin_of};
 use encoding_rs::{Encoding, UTF_8};
-use entry::Entry;
+pub(crate) use entry::Entry;
+pub(crate) use feed::{Waiters, interruptible};
 pub use lines::{LINE, line_offsets};
 use millrun_engine::{Context, Error, Result, counter};
+pub(crate) use plan::block_bytes;
+pub(crate) use transcode::Transcoding;
 
 use crate::Format;
 use crate::records::{Options, Rejects};
 
 /// What a job reads. It is only a description, and does no I/O.
 ///
-/// A path is a file, a folder, a glob, or `-` for standard input.
+/// A path is a file, a folder, a glob, or `-` for standard input. `tcp://HOST:PORT` connects to a server, and
+/// `listen://HOST:PORT` accepts clients until the job is stopped; either makes it a stream.
 #[derive(Clone, Debug, Default)]
 pub struct Input {
     paths: Vec<PathBuf>,
@@ -62,6 +69,7 @@ pub struct Input {
     time_zone: Option<String>,
     bad_rows: Option<PathBuf>,
     overwrite_bad_rows: bool,
+    streaming: stream::Streaming,
 }
 
 impl Input {
@@ -172,7 +180,7 @@ impl Input {
         Input { overwrite_bad_rows: true, ..self }
     }
 
-    /// Lists the files, and makes the file of bad rows.
+    /// Lists the files, or connects and binds, and makes the file of bad rows.
     pub fn open(&self, context: &Context) -> Result<Dataset> {
         let options = self.options()?;
         let encoding = self.encoding.as_ref().map_or(Ok(UTF_8), |label| {
@@ -180,13 +188,20 @@ impl Input {
                 Error::Usage(format!("--encoding '{label}' is unknown; try utf-8, latin1, utf-16le, shift_jis or gbk"))
             })
         })?;
-        let entries = listing::list(&self.paths, context)?.into_iter().enumerate().map(|(index, found)| {
+        if self.is_stream() {
+            return self.open_stream(options, encoding, context);
+        }
+        let entries = self.list(&self.paths, encoding, context)?;
+        let (format, rejects) = (self.format_of(Path::new("the input"))?, self.rejects(&entries, context)?);
+        Dataset::new(entries, format, options, rejects, context)
+    }
+
+    fn list(&self, paths: &[PathBuf], encoding: &'static Encoding, context: &Context) -> Result<Vec<Arc<Entry>>> {
+        let entries = listing::list(paths, context)?.into_iter().enumerate().map(|(index, found)| {
             let format = self.format_of(&found.path)?;
             Ok(Arc::new(Entry::new(index, found, format, encoding, context)))
         });
-        let entries = entries.collect::<Result<Vec<_>>>()?;
-        let (format, rejects) = (self.format_of(Path::new("the input"))?, self.rejects(&entries, context)?);
-        Dataset::new(entries, format, options, rejects, context)
+        entries.collect()
     }
 
     fn options(&self) -> Result<Options> {

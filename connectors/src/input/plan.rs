@@ -20,6 +20,11 @@ use crate::records::{Layout, Rejects};
 const WORD_BLOCK_BYTES: usize = 64 << 10;
 const BLOCK_BYTES: usize = 256 << 10;
 
+/// How much text to read at a time.
+pub(crate) fn block_bytes(words_only: bool, context: &Context) -> usize {
+    context.batch_bytes().unwrap_or(if words_only { WORD_BLOCK_BYTES } else { BLOCK_BYTES })
+}
+
 /// A line is its own record.
 static LINES: LazyLock<Schema> =
     LazyLock::new(|| Schema::new([LINE, Demand::RECORD].map(|name| Field::new(name, TEXT, true)).to_vec()));
@@ -85,23 +90,23 @@ impl Reads {
 
     fn lines(&self, entry: Arc<Entry>) -> Scan {
         let scan = match self.demand.words_only {
-            true => self.scan(entry, Arc::new(WordFraming), WORD_BLOCK_BYTES),
-            false => self.scan(entry, Arc::new(LineFraming), BLOCK_BYTES),
+            true => self.scan(entry, Arc::new(WordFraming), true),
+            false => self.scan(entry, Arc::new(LineFraming), false),
         };
         Scan { line_counter: self.context.counter(counter::INPUT_ROWS), ..scan }
     }
 
     fn records(&self, entry: Arc<Entry>, layout: Arc<Layout>) -> Scan {
         let preamble = Preamble { bytes: layout.body_start() as u64, lines: layout.body_line() - 1 };
-        Scan { preamble, ..self.scan(entry, layout, BLOCK_BYTES) }
+        Scan { preamble, ..self.scan(entry, layout, false) }
     }
 
-    fn scan(&self, entry: Arc<Entry>, framing: Arc<dyn Framing>, block_bytes: usize) -> Scan {
+    fn scan(&self, entry: Arc<Entry>, framing: Arc<dyn Framing>, words_only: bool) -> Scan {
         Scan {
             entry,
             framing,
             preamble: Preamble::default(),
-            block_bytes: self.context.batch_bytes().unwrap_or(block_bytes),
+            block_bytes: block_bytes(words_only, &self.context),
             max_record_bytes: self.context.max_record_bytes(),
             keep: self.keep,
             byte_counter: self.context.counter(counter::INPUT_BYTES),

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::{Dataset, Input};
 
 /// A temporary folder of files.
-pub(super) struct Folder(tempfile::TempDir);
+pub(crate) struct Folder(tempfile::TempDir);
 
 impl Folder {
     pub fn with(files: &[(&str, impl AsRef<[u8]>)]) -> Folder {
@@ -40,7 +40,7 @@ impl Folder {
     }
 }
 
-pub(super) fn context(threads: usize, batch_bytes: Option<usize>) -> Context {
+pub(crate) fn context(threads: usize, batch_bytes: Option<usize>) -> Context {
     Context::new(&Settings { threads: Some(threads), memory: Some(1 << 30), batch_bytes, ..Settings::default() })
         .unwrap()
 }
@@ -55,7 +55,7 @@ impl Sink for Collect {
 }
 
 /// Runs a job that only reads, and checks that each batch has the planned columns.
-pub(super) fn collect(dataset: &mut Dataset, demand: &Demand, context: &Context) -> Result<Vec<Packet>> {
+pub(crate) fn collect(dataset: &mut Dataset, demand: &Demand, context: &Context) -> Result<Vec<Packet>> {
     let mut graph = Graph::new(context);
     let (stage, schema) = dataset.plan(demand, &mut graph)?;
     let packets = Arc::new(Mutex::new(Vec::new()));
@@ -68,18 +68,18 @@ pub(super) fn collect(dataset: &mut Dataset, demand: &Demand, context: &Context)
 }
 
 /// The rows of a job that only reads.
-pub(super) fn read(input: &Input, demand: &Demand, context: &Context) -> Result<Vec<String>> {
+pub(crate) fn read(input: &Input, demand: &Demand, context: &Context) -> Result<Vec<String>> {
     Ok(rows(&collect(&mut input.open(context)?, demand, context)?))
 }
 
 /// A demand for `columns`, in the order of the input.
-pub(super) fn demand(columns: &[(&str, Usage)]) -> Demand {
+pub(crate) fn demand(columns: &[(&str, Usage)]) -> Demand {
     let columns = columns.iter().map(|(name, usage)| (name.to_string(), *usage)).collect();
     Demand { columns, ordered: true, ..Demand::default() }
 }
 
 /// Each row, as its values joined by `|`.
-pub(super) fn rows(packets: &[Packet]) -> Vec<String> {
+pub(crate) fn rows(packets: &[Packet]) -> Vec<String> {
     let options = FormatOptions::new().with_null("~");
     let mut rows = Vec::new();
     for Packet { batch, .. } in packets {

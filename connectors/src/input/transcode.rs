@@ -4,6 +4,8 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 
+use super::cut::Block;
+
 const BUFFER_BYTES: usize = 32 << 10;
 const MARKS: [&[u8]; 3] = [b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"];
 
@@ -17,7 +19,7 @@ pub(super) fn to_utf8(
 ) -> io::Result<(Box<dyn Read + Send>, u64)> {
     // A live pipe must not be asked for more than it takes to tell.
     let mut head = Vec::new();
-    while MARKS.iter().any(|mark| mark.len() > head.len() && mark.starts_with(&head)) {
+    while may_become_mark(&head) {
         if reader.by_ref().take(1).read_to_end(&mut head)? == 0 {
             break;
         }
@@ -30,6 +32,67 @@ pub(super) fn to_utf8(
     let reader = BufReader::with_capacity(BUFFER_BYTES, reader);
     let decoder = Some(encoding.new_decoder_without_bom_handling());
     Ok((Box::new(Transcoder { reader, decoder, decoded: Cursor::default() }), 0))
+}
+
+fn may_become_mark(head: &[u8]) -> bool {
+    MARKS.iter().any(|mark| mark.len() > head.len() && mark.starts_with(head))
+}
+
+/// Appends the UTF-8 of `input` to `text`.
+fn decode(decoder: &mut Decoder, mut input: &[u8], last: bool, text: &mut Vec<u8>) {
+    let mut end = text.len();
+    loop {
+        text.resize(text.len().max(end + BUFFER_BYTES.min(3 * input.len() + 16)), 0);
+        let (result, read, written) = decoder.decode_to_utf8_without_replacement(input, &mut text[end..], last);
+        (input, end) = (&input[read..], end + written);
+        match result {
+            DecoderResult::InputEmpty => return text.truncate(end),
+            DecoderResult::OutputFull => {}
+            DecoderResult::Malformed(..) => {
+                text.resize(text.len().max(end + 1), 0);
+                (text[end], end) = (MALFORMED, end + 1);
+            }
+        }
+    }
+}
+
+/// As [`to_utf8`], for bytes that are handed over as they arrive.
+pub(crate) enum Transcoding {
+    /// The first bytes, while they may be the start of a mark.
+    Undecided(Vec<u8>, &'static Encoding),
+    Utf8,
+    Other(Box<Decoder>),
+}
+
+impl Transcoding {
+    pub fn new(encoding: &'static Encoding) -> Transcoding {
+        Transcoding::Undecided(Vec::new(), encoding)
+    }
+
+    /// The text that `block` completes.
+    pub fn push(&mut self, block: Block, last: bool) -> Block {
+        match self {
+            Transcoding::Utf8 => block,
+            Transcoding::Other(decoder) => {
+                let mut text = Vec::new();
+                decode(decoder, block.bytes(), last, &mut text);
+                Block::copy_of(&text)
+            }
+            Transcoding::Undecided(head, encoding) => {
+                head.extend_from_slice(block.bytes());
+                if may_become_mark(head) && !last {
+                    return Block::empty(0);
+                }
+                let (encoding, mark) = Encoding::for_bom(head).unwrap_or((encoding, 0));
+                let rest = Block::copy_of(&head[mark..]);
+                *self = match encoding == UTF_8 {
+                    true => Transcoding::Utf8,
+                    false => Transcoding::Other(Box::new(encoding.new_decoder_without_bom_handling())),
+                };
+                self.push(rest, last)
+            }
+        }
+    }
 }
 
 struct Transcoder<R> {
@@ -49,15 +112,12 @@ impl<R: Read> Read for Transcoder<R> {
             let input = self.reader.fill_buf()?;
             let last = input.is_empty();
             self.decoded.set_position(0);
-            let decoded = self.decoded.get_mut();
-            decoded.resize(BUFFER_BYTES, 0);
-            let (result, read, written) = decoder.decode_to_utf8_without_replacement(input, decoded, last);
-            decoded.truncate(written);
+            self.decoded.get_mut().clear();
+            decode(decoder, input, last, self.decoded.get_mut());
+            let read = input.len();
             self.reader.consume(read);
-            match result {
-                DecoderResult::Malformed(..) => decoded.push(MALFORMED),
-                DecoderResult::InputEmpty if last => self.decoder = None,
-                DecoderResult::InputEmpty | DecoderResult::OutputFull => {}
+            if last {
+                self.decoder = None;
             }
         }
     }

@@ -85,6 +85,23 @@ impl Layout {
         self.body_line
     }
 
+    /// The names of the columns, unless each record has its own.
+    pub fn columns(&self) -> Option<&[String]> {
+        match &self.grammar {
+            Grammar::Csv(sheet) => Some(&sheet.columns),
+            Grammar::Pattern(_, columns) => Some(columns),
+            Grammar::Json(_) => None,
+        }
+    }
+
+    /// Lets a stray quote spoil only its own line, for a stream, whose rows can't be mended and read again.
+    pub(crate) fn for_stream(mut self) -> Layout {
+        if let Grammar::Csv(sheet) = &mut self.grammar {
+            Arc::make_mut(sheet).dialect.ends_runaways = true;
+        }
+        self
+    }
+
     /// The end of the last whole record of `bytes`, which start at a record.
     pub fn cut(&self, bytes: &[u8]) -> Option<usize> {
         let bytes = if self.ends_in_cr { bytes } else { bytes.strip_suffix(b"\r").unwrap_or(bytes) };

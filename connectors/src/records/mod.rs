@@ -31,4 +31,5 @@ pub use decoder::Decoder;
 pub use evidence::{Evidence, Shape};
 pub use layout::{Head, Layout, count_lines};
 pub use options::Options;
+pub(crate) use rejects::MOST_FIRST_BAD_ROWS;
 pub use rejects::Rejects;

@@ -13,7 +13,7 @@ use super::value::escape_bytes;
 use crate::{Codec, Format};
 
 /// A stream fails if this many rows are bad before any is good.
-const MOST_FIRST_BAD_ROWS: usize = 1000;
+pub(crate) const MOST_FIRST_BAD_ROWS: usize = 1000;
 
 /// A row's line number, its whole record, and why it is refused.
 type Row<'a> = (u64, &'a [u8], &'a str);
@@ -33,6 +33,7 @@ pub struct Rejects {
 enum Target {
     #[default]
     Fail,
+    Nowhere,
     Stderr,
     File(Arc<Mutex<Log>>),
 }
@@ -47,6 +48,11 @@ impl Rejects {
     /// The first bad row fails the job.
     pub fn fail() -> Rejects {
         Rejects::default()
+    }
+
+    /// Rows are only counted, for a trial.
+    pub(crate) fn nowhere(counter: Counter) -> Rejects {
+        Rejects { target: Target::Nowhere, counter, watch: None }
     }
 
     /// Rows go to standard error.
@@ -74,6 +80,11 @@ impl Rejects {
     /// Makes the job fail if its first 1,000 rows are all bad, as a stream in the wrong format should.
     pub fn watchful(self) -> Rejects {
         Rejects { watch: Some(Arc::default()), ..self }
+    }
+
+    /// The same destination, for rows that `counter` counts, such as late ones.
+    pub fn with_counter(self, counter: Counter) -> Rejects {
+        Rejects { counter, ..self }
     }
 
     /// Fails if `input` is the file that rows go to.
@@ -106,6 +117,7 @@ impl Rejects {
             Target::Fail => {
                 return Err(Error::Data(format!("{}; --bad-rows FILE sets such rows aside", describe(first))));
             }
+            Target::Nowhere => {}
             Target::Stderr => {
                 let report = |row: &Row| format!("set aside {}: {}\n", describe(row), printable(&escape_bytes(row.1)));
                 io::stderr().write_all(rows.iter().map(report).collect::<String>().as_bytes()).at("standard error")?;
@@ -122,7 +134,8 @@ impl Rejects {
         Ok(())
     }
 
-    pub(super) fn note_good_row(&self) {
+    /// Tells a [watchful](Rejects::watchful) one that not all rows are bad.
+    pub fn note_good_row(&self) {
         if let Some(watch) = self.watch.as_ref().filter(|watch| !watch.any_good.load(Relaxed)) {
             watch.any_good.store(true, Relaxed);
         }

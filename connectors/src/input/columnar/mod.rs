@@ -15,7 +15,8 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Schema};
 use millrun_engine::{BoxError, Constraint, Context, Counter, Error, IoContext, Result, counter};
-pub(super) use types::{conform, widen};
+pub(crate) use types::conform;
+pub(super) use types::widen;
 
 use super::entry::Entry;
 use super::feed::interruptible;

@@ -106,7 +106,7 @@ fn digits(data_type: &DataType) -> (i16, i8) {
 }
 
 /// `column` as `target`, which is its plain type or a wider one. A value that does not fit is an error.
-pub(in super::super) fn conform(column: &ArrayRef, target: &DataType) -> Result<ArrayRef, ArrowError> {
+pub(crate) fn conform(column: &ArrayRef, target: &DataType) -> Result<ArrayRef, ArrowError> {
     let cast = |column: &dyn Array, target: &DataType| {
         cast_with_options(column, target, &CastOptions { safe: false, ..CastOptions::default() })
     };

@@ -21,7 +21,7 @@ use millrun_engine::{Misfit, printable};
 
 use super::number::{Short, long_float, plain_integer, shortest_float};
 use super::reading::{Mark, Reading, Role, Rule};
-use super::seen::{FLOAT, POINT, Seen};
+use super::seen::{FLOAT, POINT, Seen, TIMES, ZONED};
 use super::table::Cell;
 use super::time::Moment;
 use super::value::{Syntax, Value, excerpt};
@@ -116,7 +116,11 @@ pub(super) struct Column {
 
 impl Column {
     pub fn new(name: &str, rule: Rule, seen: Seen) -> Column {
-        Column { name: name.to_string(), reading: rule.reading(seen), rule, seen }
+        let reading = rule.reading(seen);
+        // Where the type was a guess and can't change, times with and without an offset must both fit it.
+        let is_guess = matches!(reading, Reading::Timestamp { .. }) && !seen.has(TIMES);
+        let seen = if is_guess && rule.misfit != Misfit::Restart { seen.and(ZONED) } else { seen };
+        Column { name: name.to_string(), reading, rule, seen }
     }
 
     /// Decodes `cells`, with a null for each field that it adds to `problems`. `buffer` holds the chunk's bytes.

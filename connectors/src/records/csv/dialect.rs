@@ -14,6 +14,8 @@ pub struct Dialect {
     pub delimiter: u8,
     /// Whether spaces follow each separator, and are no part of the field.
     pub padded: bool,
+    /// Whether a [`Flaw::Runaway`] is taken for a quote that is never closed.
+    pub ends_runaways: bool,
 }
 
 /// What is wrong with a field's quotes.
@@ -26,16 +28,21 @@ pub(super) enum Flaw {
 }
 
 impl Dialect {
+    pub fn new(delimiter: u8, padded: bool) -> Dialect {
+        Dialect { delimiter, padded, ends_runaways: false }
+    }
+
     /// Reads the field at `start`. Returns the offset of the separator or of the last byte of the line end.
     pub(super) fn field_end(self, bytes: &[u8], start: usize) -> (usize, Option<Flaw>) {
         let open =
             start + if self.padded { bytes[start..].iter().take_while(|&&byte| byte == b' ').count() } else { 0 };
+        let unclosed = || {
+            let (end, next) = line_end(bytes, open);
+            (end.max(next - 1), Some(Flaw::Unclosed))
+        };
         let mut unquoted = start;
         if bytes.get(open) == Some(&b'"') {
-            let Some(close) = closing_quote(bytes, open) else {
-                let (end, next) = line_end(bytes, open);
-                return (end.max(next - 1), Some(Flaw::Unclosed));
-            };
+            let Some(close) = closing_quote(bytes, open) else { return unclosed() };
             unquoted = close + 1;
         }
         let ends = |&byte: &u8| byte == self.delimiter || byte == b'\n' || byte == b'\r';
@@ -43,6 +50,9 @@ impl Dialect {
         let runaway = unquoted > start
             && !bytes[unquoted..end].trim_ascii().is_empty()
             && memchr2(b'\n', b'\r', &bytes[start..unquoted]).is_some();
+        if runaway && self.ends_runaways {
+            return unclosed();
+        }
         (end + usize::from(bytes[end..].starts_with(b"\r\n")), runaway.then_some(Flaw::Runaway))
     }
 

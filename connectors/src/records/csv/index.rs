@@ -235,7 +235,7 @@ mod tests {
         let (mut walked, mut scanned, mut regular) = (Index::default(), Index::default(), 0);
         for round in 0..3000 {
             let bytes = if round < 140 { vec![b','; round] } else { noise(&mut random) };
-            walked.walk(&bytes, Dialect { delimiter: b',', padded: random.bool() });
+            walked.walk(&bytes, Dialect::new(b',', random.bool()));
             for kernel in Kernel::available() {
                 if scanned.scan(&bytes, b',', kernel) {
                     assert_eq!((scanned.starts(), scanned.lines), (walked.starts(), walked.lines), "{kernel:?}");
@@ -252,7 +252,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         let mut index = Index::default();
         for _ in 0..5000 {
-            let (bytes, dialect) = (noise(&mut random), Dialect { delimiter: b',', padded: random.bool() });
+            let (bytes, dialect) = (noise(&mut random), Dialect::new(b',', random.bool()));
             index.walk(&bytes, dialect);
             let unclosed = index.flaws.iter().find(|(_, flaw)| *flaw == Flaw::Unclosed);
             let starts = &index.starts()[1..=unclosed.map_or(index.fields, |(field, _)| *field)];

@@ -18,7 +18,7 @@ use index::Index;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// What the first rows of a file show of all its rows.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Sheet {
     pub dialect: Dialect,
     pub columns: Vec<String>,

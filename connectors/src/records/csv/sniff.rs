@@ -183,11 +183,11 @@ struct Guess {
 impl Guess {
     fn new(head: &[u8], start: usize, whole: bool, delimiter: u8, options: &Options) -> Guess {
         // Padding is allowed for at first, and kept if the header shows it.
-        let guess = Guess::with(head, start, whole, Dialect { delimiter, padded: delimiter != b' ' }, options);
+        let guess = Guess::with(head, start, whole, Dialect::new(delimiter, delimiter != b' '), options);
         if guess.rows.get(guess.header).is_some_and(|row| row.padded) {
             return guess;
         }
-        Guess::with(head, start, whole, Dialect { delimiter, padded: false }, options)
+        Guess::with(head, start, whole, Dialect::new(delimiter, false), options)
     }
 
     fn with(head: &[u8], start: usize, whole: bool, dialect: Dialect, options: &Options) -> Guess {

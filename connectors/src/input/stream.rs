@@ -1,0 +1,114 @@
+//! What an [`Input`] says and does if it is a stream.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use encoding_rs::Encoding;
+use millrun_engine::{Context, Error, Result, counter};
+
+use super::dataset::check_alike;
+use super::listing::STDIN;
+use super::{Dataset, Input};
+use crate::Format;
+use crate::live::{DEFAULT_IDLE, Endpoint, Live, is_address};
+use crate::records::{Options, Rejects};
+
+/// The file in [`Input::rejects_folder`].
+const REJECTS_FILE: &str = "bad-rows.csv";
+
+/// The part of an [`Input`] that only matters to a stream.
+#[derive(Clone, Debug)]
+pub(super) struct Streaming {
+    reconnect: bool,
+    idle: Option<Duration>,
+    has_pipes: bool,
+    rejects_folder: Option<PathBuf>,
+}
+
+impl Default for Streaming {
+    fn default() -> Self {
+        Streaming { reconnect: false, idle: Some(DEFAULT_IDLE), has_pipes: false, rejects_folder: None }
+    }
+}
+
+impl Input {
+    /// Connects to a `tcp://` server again whenever it closes or is not there, until the job is stopped.
+    pub fn reconnect(mut self) -> Input {
+        self.streaming.reconnect = true;
+        self
+    }
+
+    /// How long a stream's input may give no rows before it stops holding the others back. `None` means for ever.
+    pub fn idle(mut self, idle: Option<Duration>) -> Input {
+        self.streaming.idle = idle;
+        self
+    }
+
+    /// Reads standard input and FIFOs as a stream, not as files that end, unless they hold Parquet or Arrow.
+    pub fn pipes_are_streams(mut self) -> Input {
+        self.streaming.has_pipes = true;
+        self
+    }
+
+    /// The folder for a stream's bad rows, in place of standard error. It is made when the first comes.
+    /// [`Input::bad_rows`] overrides it.
+    pub fn rejects_folder(mut self, path: impl AsRef<Path>) -> Input {
+        self.streaming.rejects_folder = Some(path.as_ref().into());
+        self
+    }
+
+    /// Whether it may be endless. This opens nothing.
+    pub fn is_stream(&self) -> bool {
+        let is_text = |path| self.format_of(path).is_ok_and(|format| !format.is_columnar());
+        self.paths.iter().any(|path| is_address(path) || (self.streaming.has_pipes && is_pipe(path) && is_text(path)))
+    }
+
+    pub(super) fn open_stream(
+        &self,
+        options: Options,
+        encoding: &'static Encoding,
+        context: &Context,
+    ) -> Result<Dataset> {
+        let (addresses, others): (Vec<_>, Vec<_>) = self.paths.iter().cloned().partition(|path| is_address(path));
+        let pipes = self.list(&others, encoding, context)?;
+        if let Some(path) = others.iter().find(|path| !is_pipe(path)) {
+            let advice = if addresses.is_empty() { "--bounded reads pipes as files" } else { "use a job for each" };
+            return Err(Error::Usage(format!("{} can't be read along with a stream; {advice}", path.display())));
+        }
+        let describe = |path: &PathBuf| Ok((path.to_string_lossy().into(), self.format_of_stream(path)?));
+        let formats: Vec<(String, Format)> = self.paths.iter().map(describe).collect::<Result<_>>()?;
+        check_alike(formats.iter().map(|(name, format)| (name.as_str(), *format)))?;
+
+        let counter = context.counter(counter::BAD_ROWS);
+        let rejects = match (&self.bad_rows, &self.streaming.rejects_folder) {
+            (Some(_), _) => self.rejects(&pipes, context)?,
+            (None, Some(folder)) => Rejects::file_if_needed(&folder.join(REJECTS_FILE), counter)?,
+            (None, None) => Rejects::stderr(counter),
+        };
+        let Streaming { reconnect, idle, .. } = self.streaming;
+        let sockets = addresses.iter().map(|path| Endpoint::socket(path, self.format_of(path)?, reconnect, context));
+        let endpoints = sockets.chain(pipes.into_iter().map(Endpoint::pipe).map(Ok)).collect::<Result<_>>()?;
+        let format = formats.first().map_or(Format::Text, |(_, format)| *format);
+        Ok(Dataset::new(Vec::new(), format, options, rejects, context)?.live(Live {
+            endpoints,
+            encoding,
+            reconnect,
+            idle,
+        }))
+    }
+
+    fn format_of_stream(&self, path: &Path) -> Result<Format> {
+        match self.format_of(path)? {
+            format if format.is_columnar() => Err(Error::Usage(format!(
+                "{}: a stream can be text, csv, tsv or jsonl, not {}",
+                path.display(),
+                format.name()
+            ))),
+            format => Ok(format),
+        }
+    }
+}
+
+fn is_pipe(path: &Path) -> bool {
+    path.as_os_str() == STDIN || path.metadata().is_ok_and(|about| !about.is_file() && !about.is_dir())
+}
