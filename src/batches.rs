@@ -6,11 +6,12 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use millrun_connectors::LINE;
 use millrun_engine::{
-    BoxError, Context, Counter, Demand, Operator, Outbox, Packet, Result, Stage, Usage, counter, find_column,
+    BoxError, Context, Counter, Demand, Error, Operator, Outbox, Packet, Result, Stage, Usage, counter, find_column,
 };
 use millrun_operators::words::Tokenizer;
 
 use crate::plan::{Flow, Plan, Planner, Wants};
+use crate::time::carried;
 
 /// Turns each batch into another. Every lane gets a clone, for which it calls `setup`, then `map`, then `cleanup`.
 pub trait BatchMapper: Clone + Send + 'static {
@@ -26,6 +27,12 @@ pub trait BatchMapper: Clone + Send + 'static {
 
     /// Whether it only looks at words. Plain text then comes in rows of many lines, or of part of a very long one.
     fn reads_only_words(&self) -> bool {
+        false
+    }
+
+    /// Whether it gives each row that it makes the columns after its own [`columns`](BatchMapper::columns), of the row
+    /// that it came from. Only then can it come between an event time and its window.
+    fn repeats_further_columns(&self) -> bool {
         false
     }
 
@@ -95,6 +102,10 @@ impl BatchMapper for Words {
         true
     }
 
+    fn repeats_further_columns(&self) -> bool {
+        true
+    }
+
     fn map(&mut self, batch: &RecordBatch) -> Result<RecordBatch, BoxError> {
         Ok(self.tokenizer.apply(batch)?)
     }
@@ -109,10 +120,15 @@ pub(crate) fn plan<M: BatchMapper>(mapper: &M, input: &mut Plan, wants: Wants, p
     }
     upstream.demand.ordered = wants.demand.ordered;
     let flow = input(upstream, planner)?;
-    let read = match columns {
+    let mut read: Vec<usize> = match columns {
         Some(columns) => columns.iter().map(|(name, _)| find_column(&flow.schema, name)).collect::<Result<_>>()?,
         None => flow.shown_columns(),
     };
+    if mapper.repeats_further_columns() {
+        read.extend(carried::columns(&flow.schema));
+    } else if flow.schema.index_of(carried::TIME).is_ok() {
+        return Err(Error::Usage("a mapper of batches would lose each row's time; call event_time after it".into()));
+    }
     let schema = mapper.schema(&Arc::new(flow.schema.project(&read)?))?;
     let context = planner.context();
     // Where a row is not a line, the source's count of lines stands for the rows that go in.

@@ -9,7 +9,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
 use futures::FutureExt;
 use futures::channel::oneshot;
-use millrun_connectors::{Format, Output, Results};
+use millrun_connectors::{Format, Output, REJECTED, Results};
 use millrun_engine::{
     Context, Counter, Error, IoContext, Misfit, Packet, Rest, Result, Settings, Sink, Stage, Stats, counter,
 };
@@ -17,6 +17,7 @@ use millrun_operators::sort::Trim;
 use parking_lot::Mutex;
 
 use crate::plan::{Flow, Planner, Wants};
+use crate::time::carried;
 use crate::{Pipeline, sort};
 
 type WholePlan = Box<dyn FnMut(&mut Planner) -> Result<()> + Send>;
@@ -55,18 +56,19 @@ impl Job {
                 wants.demand.rest = Rest::Spelled { kinds: format == Format::Jsonl };
                 wants.shows_types = false;
             }
-            let mut flow = (pipeline.plan)(wants.clone(), planner)?;
+            planner.rejects_folder = output.folder().map(|folder| folder.join(REJECTED));
+            let mut flow = carried::strip((pipeline.plan)(wants.clone(), planner)?, planner)?;
             if wants.row_groups && flow.ordered && !flow.row_groups {
                 flow = sort::sequence(flow, Trim::new(None, None), true, planner, |sequencer| sequencer)?;
             }
             let results = Results {
-                schema: flow.schema,
+                schema: flow.schema.clone(),
                 parts: flow.parts,
                 map_only: !flow.reduced,
                 ordered: flow.ordered,
                 default_format: if flow.plain { Format::Text } else { Format::Csv },
-                stream: false,
-                running_totals: None,
+                stream: flow.stream.is_some(),
+                running_totals: flow.running_totals(),
             };
             output.plan(&mut planner.graph, flow.stage, &results)
         })
@@ -75,7 +77,7 @@ impl Job {
     pub(crate) fn sinking(mut pipeline: Pipeline, sink: Box<dyn Sink>) -> Job {
         let unused = Arc::new(Mutex::new(Some(sink)));
         Job::new(move |planner| {
-            let flow = (pipeline.plan)(Wants::everything(Misfit::Widen), planner)?;
+            let flow = carried::strip((pipeline.plan)(Wants::everything(Misfit::Widen), planner)?, planner)?;
             add_sink(&flow, "the user's", UserSink { unused: unused.clone(), sink: None }, planner);
             Ok(())
         })
@@ -89,7 +91,7 @@ impl Job {
         let gathered = Arc::new(Mutex::new((Vec::new(), Arc::new(Schema::empty()))));
         let results = gathered.clone();
         let plan = move |planner: &mut Planner| {
-            let flow = (pipeline.plan)(wants.clone(), planner)?;
+            let flow = carried::strip((pipeline.plan)(wants.clone(), planner)?, planner)?;
             *gathered.lock() = (Vec::new(), flow.schema.clone());
             let (gathered, mut convert) = (gathered.clone(), convert.clone());
             let gather = move |packet: Packet| convert(&packet.batch).map(|rows| gathered.lock().0.extend(rows));
@@ -131,6 +133,8 @@ impl<T: Send + 'static> Job<T> {
     /// The actors and their links, as text. It opens the inputs, and runs nothing.
     pub fn explain(mut self) -> Result<String> {
         let mut planner = Planner::new(&Context::new(&self.settings)?, Vec::new());
+        // Else a stream would be waited for, and read.
+        planner.context().stop();
         (self.plan)(&mut planner)?;
         Ok(planner.graph.to_string())
     }

@@ -37,6 +37,7 @@ mod read;
 mod records;
 mod select;
 mod sort;
+mod time;
 
 pub use arrow;
 pub use millrun_connectors::{Codec, Format, Input, Output};
@@ -55,3 +56,4 @@ pub use crate::records::{
     Aggregator, Combiner, Datum, Emit, Emitter, Mapper, Outcome, Partitioner, Records, Reducer, Values, key_ranges,
 };
 pub use crate::sort::Sort;
+pub use crate::time::{EventTime, Window};

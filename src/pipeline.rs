@@ -15,11 +15,13 @@ use crate::{Collected, Grouped, Job, Sort, lookup, read, select, sort};
 #[must_use]
 pub struct Pipeline {
     pub(crate) plan: Plan,
+    /// Where a filter that comes next is to put its condition, if the last step applies that itself.
+    pub(crate) next_filter: Option<std::sync::Arc<std::sync::OnceLock<String>>>,
 }
 
 impl Pipeline {
     pub(crate) fn new(plan: impl FnMut(Wants, &mut Planner) -> Result<Flow> + Send + 'static) -> Pipeline {
-        Pipeline { plan: Box::new(plan) }
+        Pipeline { plan: Box::new(plan), next_filter: None }
     }
 
     /// Adds a step, which is given the pipeline before it.
@@ -30,7 +32,7 @@ impl Pipeline {
         Pipeline::new(move |wants, planner| step(&mut self.plan, wants, planner))
     }
 
-    /// Starts from files or a pipe.
+    /// Starts from files, a pipe or sockets.
     pub fn read(input: Input) -> Pipeline {
         Pipeline::new(move |wants, planner| read::plan(&input, wants, planner))
     }
@@ -68,6 +70,9 @@ impl Pipeline {
     /// Keeps the rows for which a SQL `condition` is true.
     pub fn filter(self, condition: impl Into<String>) -> Pipeline {
         let condition = condition.into();
+        if self.next_filter.as_ref().is_some_and(|place| place.set(condition.clone()).is_ok()) {
+            return self;
+        }
         self.then(move |input, wants, planner| select::filter(&condition, input, wants, planner))
     }
 

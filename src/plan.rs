@@ -6,8 +6,11 @@
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use millrun_connectors::Dataset;
+use millrun_connectors::records::Rejects;
 use millrun_engine::{Context, Demand, Graph, Misfit, Operator, Packet, Rest, Result, Route, Spelling, Stage, StageId};
 use millrun_operators::map::Map;
+
+use crate::time::{Ahead, Stream, carried};
 
 /// A pipeline up to some step. It may be planned again, when a job starts again with wider types.
 pub(crate) type Plan = Box<dyn FnMut(Wants, &mut Planner) -> Result<Flow> + Send>;
@@ -55,6 +58,10 @@ pub(crate) struct Flow {
     pub plain: bool,
     /// Whether the batches are the lines of a text, just as they were read.
     pub whole_lines: bool,
+    /// What is known of it, if it may never end.
+    pub stream: Option<Stream>,
+    /// Where its bad rows go.
+    pub rejects: Rejects,
 }
 
 impl Flow {
@@ -69,13 +76,16 @@ impl Flow {
             reduced: false,
             plain: false,
             whole_lines: false,
+            stream: None,
+            rejects: Rejects::fail(),
         }
     }
 
-    /// The indexes of the columns that are data, not twins.
+    /// The indexes of the columns that are data, not twins or hidden ones.
     pub fn shown_columns(&self) -> Vec<usize> {
         let is_shown = |&index: &usize| Spelling::of(self.schema.field(index)) != Some(Spelling::Twin);
-        (0..self.schema.fields().len()).filter(is_shown).collect()
+        let is_hidden = |index: usize| carried::is_hidden(self.schema.field(index).name());
+        (0..self.schema.fields().len()).filter(is_shown).filter(|&index| !is_hidden(index)).collect()
     }
 
     /// The route to a single actor.
@@ -98,11 +108,22 @@ pub(crate) struct Planner {
     pub branches: u64,
     /// What to call once the job's actors have ended.
     pub cleanups: Vec<Box<dyn FnOnce() -> Result<()> + Send>>,
+    pub ahead: Ahead,
+    /// Where a stream's bad rows go by default, if not to standard error.
+    pub rejects_folder: Option<std::path::PathBuf>,
 }
 
 impl Planner {
     pub fn new(context: &Context, inputs: Vec<Opened>) -> Planner {
-        Planner { graph: Graph::new(context), inputs, inputs_met: 0, branches: 0, cleanups: Vec::new() }
+        Planner {
+            graph: Graph::new(context),
+            inputs,
+            inputs_met: 0,
+            branches: 0,
+            cleanups: Vec::new(),
+            ahead: Ahead::default(),
+            rejects_folder: None,
+        }
     }
 
     pub fn context(&self) -> Context {
@@ -111,8 +132,12 @@ impl Planner {
 
     /// The names of all columns that `plan` gives. It adds nothing to the graph.
     pub fn column_names(&mut self, plan: &mut Plan) -> Result<Vec<String>> {
-        let mut trial =
-            Planner { inputs_met: self.inputs_met, ..Planner::new(&self.context(), std::mem::take(&mut self.inputs)) };
+        let mut trial = Planner {
+            inputs_met: self.inputs_met,
+            ahead: self.ahead,
+            rejects_folder: self.rejects_folder.clone(),
+            ..Planner::new(&self.context(), std::mem::take(&mut self.inputs))
+        };
         let demand = Demand { rest: Rest::Spelled { kinds: false }, ..Demand::default() };
         let flow = plan(Wants { demand, ..Wants::default() }, &mut trial);
         self.inputs = trial.inputs;

@@ -6,6 +6,7 @@ use millrun_engine::{Demand, Error, Result, Usage, no_such_column, same_name};
 use millrun_operators::aggregate::{Aggregate, builtin, is_builtin};
 use millrun_operators::expr::{self, Expr, Item, Named, OrderKey};
 use millrun_operators::fold::Call;
+use millrun_operators::time::{WINDOW_BOUNDS, WINDOW_STATE};
 
 use crate::sort::resolve_ordinal;
 
@@ -17,10 +18,13 @@ pub(crate) struct QueryText {
     pub having: Option<String>,
     pub order_by: Option<String>,
     pub functions: Vec<(String, Arc<dyn Aggregate>)>,
+    pub windowed: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Query {
+    /// The bounds of the window, which lead the results as further keys would.
+    pub bounds: Vec<Named>,
     pub keys: Vec<Named>,
     /// The aggregates' arguments. In the fold's rows, they follow the keys.
     pub arguments: Vec<Expr>,
@@ -37,7 +41,12 @@ pub(crate) struct Query {
 impl Query {
     pub fn parse(text: &QueryText) -> Result<Query> {
         let keys = if text.keys.trim().is_empty() { Vec::new() } else { expr::parse_named(&text.keys)? };
-        let mut query = Query { keys, ..Query::default() };
+        let bounds = WINDOW_BOUNDS.into_iter().filter(|_| text.windowed).map(|name| Expr::column(name).into());
+        let mut query = Query { bounds: bounds.collect(), keys, ..Query::default() };
+        let is_taken = |name: &str| WINDOW_BOUNDS.iter().chain([&WINDOW_STATE]).any(|own| same_name(own, name));
+        if let Some(key) = query.keys.iter().find(|key| text.windowed && is_taken(&key.name)) {
+            return Err(Error::Usage(format!("a window has its own '{}'; rename the key with 'as'", key.name)));
+        }
         for key in &query.keys {
             key.expr.demand(Usage::Key, &mut query.demand);
         }
@@ -53,8 +62,13 @@ impl Query {
         if let Some(condition) = &text.having {
             query.having = Some(query.over_groups(&expr::parse(condition)?, text, true)?);
         }
-        let columns: Vec<Expr> =
-            query.keys.iter().chain(&query.outputs).map(|named| Expr::column(&named.name)).collect();
+        let columns: Vec<Expr> = query
+            .bounds
+            .iter()
+            .chain(&query.keys)
+            .chain(&query.outputs)
+            .map(|named| Expr::column(&named.name))
+            .collect();
         for key in text.order_by.as_deref().map(expr::parse_order).transpose()?.unwrap_or_default() {
             let expr = query.over_groups(&resolve_ordinal(&key.expr, &columns)?, text, true)?;
             query.order.push(OrderKey { expr, ..key });
@@ -76,7 +90,7 @@ impl Query {
             if let Some(output) = self.outputs.iter().find(is_called).filter(|_| aliases) {
                 return Ok(Some(output.expr.clone()));
             }
-            if let Some(key) = self.keys.iter().find(|key| key.expr == *part || is_called(key)) {
+            if let Some(key) = self.bounds.iter().chain(&self.keys).find(|key| key.expr == *part || is_called(key)) {
                 return Ok(Some(Expr::column(&key.name)));
             }
             match part.as_column() {
@@ -136,7 +150,11 @@ impl Query {
     /// Whether `expr` is a column that groups have no value of.
     fn is_ungrouped(&self, expr: &Expr) -> bool {
         let is_known = |name| {
-            self.keys.iter().chain(&self.outputs).any(|named| named.expr == *expr || same_name(&named.name, name))
+            self.bounds
+                .iter()
+                .chain(&self.keys)
+                .chain(&self.outputs)
+                .any(|named| named.expr == *expr || same_name(&named.name, name))
         };
         expr.as_column().is_some_and(|name| !is_known(name))
     }

@@ -4,22 +4,37 @@ use millrun_connectors::{Dataset, Format, Input, LINE};
 use millrun_engine::{Demand, Misfit, Rest, Result, Usage};
 
 use crate::plan::{Flow, Opened, Planner, Wants};
+use crate::time;
 
 pub(crate) fn plan(input: &Input, wants: Wants, planner: &mut Planner) -> Result<Flow> {
+    let is_stream = input.is_stream();
+    if is_stream {
+        planner.ahead.check_stream()?;
+        planner.context().note_stream();
+    }
     if planner.inputs_met == planner.inputs.len() {
+        let input = planner.rejects_folder.iter().fold(input.clone().idle(planner.ahead.idle()), Input::rejects_folder);
         planner.inputs.push(Opened { dataset: input.open(planner.graph.context())?, demand: Demand::default() });
     }
     let Opened { dataset, demand } = &mut planner.inputs[planner.inputs_met];
     planner.inputs_met += 1;
 
     *demand = narrow(&wants, dataset.format());
-    if demand.misfit == Misfit::Widen && !dataset.is_settled(demand)? && !may_widen(dataset, demand, &wants)? {
+    // Any later step may have to set a stream's row aside whole. A line is its own record.
+    demand.records |= is_stream && !dataset.is_plain_text();
+    if !is_stream
+        && demand.misfit == Misfit::Widen
+        && !dataset.is_settled(demand)?
+        && !may_widen(dataset, demand, &wants)?
+    {
         // The output can't be taken back, so the types must be right the first time.
         dataset.survey(demand)?;
     }
     let (stage, schema) = dataset.plan(demand, &mut planner.graph)?;
     let plain = dataset.format() == Format::Text && schema.fields().first().is_some_and(|field| field.name() == LINE);
-    Ok(Flow { plain, whole_lines: plain, ordered: demand.ordered, ..Flow::new(stage, schema) })
+    let (ordered, rejects) = (demand.ordered, dataset.rejects());
+    let flow = Flow { plain, whole_lines: plain, ordered, rejects, ..Flow::new(stage, schema) };
+    if is_stream { time::begin_stream(flow, planner) } else { Ok(flow) }
 }
 
 /// Names the columns that are passed through, where that spares reading the rest and loses no spelling.

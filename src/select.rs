@@ -4,6 +4,7 @@ use millrun_engine::{Demand, Rest, Result, TEXT, Usage};
 use millrun_operators::expr::{self, Filter, Item, Project};
 
 use crate::plan::{Flow, Plan, Planner, Wants};
+use crate::time::carried;
 
 pub(crate) fn filter(condition: &str, input: &mut Plan, mut wants: Wants, planner: &mut Planner) -> Result<Flow> {
     let condition = expr::parse(condition)?;
@@ -14,11 +15,11 @@ pub(crate) fn filter(condition: &str, input: &mut Plan, mut wants: Wants, planne
     let (detail, schema) = (format!("where {condition}"), flow.schema.clone());
     let mut filter = Filter::new(condition);
     filter.check(&schema)?;
-    planner.map(Flow { row_groups: false, ..flow }, detail, schema, move |packet| filter.apply(&packet.batch))
+    planner.compute(Flow { row_groups: false, ..flow }, detail, schema, move |batch| filter.apply(batch))
 }
 
 pub(crate) fn select(list: &str, input: &mut Plan, wants: Wants, planner: &mut Planner) -> Result<Flow> {
-    let items = expr::parse_items(list)?;
+    let mut items = expr::parse_items(list)?;
     let has_all = items.contains(&Item::All);
     let mut demand = Demand {
         rest: wants.rest_without_twins(),
@@ -42,10 +43,13 @@ pub(crate) fn select(list: &str, input: &mut Plan, wants: Wants, planner: &mut P
         demand.rest = Rest::Typed;
     }
     let flow = input(Wants { demand, passed: (!has_all).then_some(passed), shows_types, ..wants }, planner)?;
+    if !has_all {
+        items.extend(carried::items(&flow.schema));
+    }
     let mut project = Project::new(items);
     let schema = project.schema(&flow.schema)?;
     let plain = flow.plain && matches!(&schema.fields()[..], [only] if *only.data_type() == TEXT);
-    planner.counted_map(Flow { plain, ..flow }, format!("select {list}"), schema, move |packet| {
-        project.apply(&packet.batch)
-    })
+    let mut flow = Flow { plain, ..flow };
+    let function = flow.sparing(move |batch| project.apply(batch));
+    planner.counted_map(flow, format!("select {list}"), schema, function)
 }

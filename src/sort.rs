@@ -53,7 +53,14 @@ impl Sort {
         Sort { parts, ..self }
     }
 
-    pub(crate) fn plan(&self, input: &mut Plan, mut wants: Wants, planner: &mut Planner) -> Result<Flow> {
+    pub(crate) fn plan(&self, input: &mut Plan, wants: Wants, planner: &mut Planner) -> Result<Flow> {
+        let outer = planner.ahead.needs_end.replace("a sort");
+        let flow = self.plan_bounded(input, wants, planner);
+        planner.ahead.needs_end = outer;
+        flow
+    }
+
+    fn plan_bounded(&self, input: &mut Plan, mut wants: Wants, planner: &mut Planner) -> Result<Flow> {
         let mut order = self.by.as_deref().map(expr::parse_order).transpose()?.unwrap_or_default();
         if order.is_empty() || order.iter().any(|key| ordinal(&key.expr).is_some()) {
             let columns: Vec<Expr> = planner.column_names(input)?.into_iter().map(Expr::column).collect();

@@ -9,4 +9,4 @@ pub mod records;
 pub use format::{Codec, Format};
 pub use input::{Block, Chunk, Cutter, Dataset, Framing, Input, LINE, LineFraming, WordFraming, line_offsets};
 pub use live::{DEFAULT_IDLE, MAX_CONNECTIONS, MAX_STREAM_RECORD_BYTES, plan_stream};
-pub use output::{Output, Results};
+pub use output::{Output, REJECTED, Results};

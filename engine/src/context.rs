@@ -43,6 +43,7 @@ struct Shared {
     expected_bytes: Counter,
     cancelled: AtomicBool,
     stopping: AtomicBool,
+    is_stream: AtomicBool,
     watchers: Mutex<Vec<Waker>>,
 }
 
@@ -71,6 +72,7 @@ impl Context {
             expected_bytes: Counter::default(),
             cancelled: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
+            is_stream: AtomicBool::new(false),
             watchers: Mutex::default(),
         })))
     }
@@ -149,6 +151,21 @@ impl Context {
     /// Asks endless sources to end, so that the job emits what is open and succeeds.
     pub fn stop(&self) {
         self.raise(&self.0.stopping);
+    }
+
+    /// Does what Ctrl-C should: it [stops](Context::stop) a stream, and [cancels](Context::cancel) any other job.
+    pub fn interrupt(&self) {
+        if self.is_stream() { self.stop() } else { self.cancel() }
+    }
+
+    /// Notes that the job has an input that may never end.
+    pub fn note_stream(&self) {
+        self.0.is_stream.store(true, SeqCst);
+    }
+
+    /// Whether the job is known to have an input that may never end.
+    pub fn is_stream(&self) -> bool {
+        self.0.is_stream.load(SeqCst)
     }
 
     /// Whether [`Context::stop`] was called.

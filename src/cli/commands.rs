@@ -7,13 +7,15 @@ use millrun::{Error, FirstLetter, Format, Grouped, Hash, Input, Pipeline, Result
 
 use super::options::{JobOptions, with};
 use super::run::run;
+use super::time::TimeOptions;
 
 /// Count words
 #[derive(Args)]
 #[command(after_help = "Examples:
   millrun wordcount books/ --top 20
   millrun wordcount 'inputs/*' --partition a-l -o out
-  millrun wordcount reviews.csv --column text --words unicode")]
+  millrun wordcount reviews.csv --column text --words unicode
+  millrun wordcount tcp://127.0.0.1:9999")]
 pub struct Wordcount {
     /// Only the N most frequent words
     #[arg(long, value_name = "N")]
@@ -32,6 +34,8 @@ pub struct Wordcount {
     partition: Option<FirstLetter>,
     #[command(flatten)]
     job: JobOptions,
+    #[command(flatten)]
+    time: TimeOptions,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
@@ -49,15 +53,17 @@ impl Wordcount {
         if self.words == WordRule::Unicode {
             words = words.unicode();
         }
-        let input = self.job.input();
+        let input = self.time.input(self.job.input());
         let input = if self.column.is_some() { input } else { input.lines_unless_columnar() };
-        let grouped = Pipeline::read(input).map(with(words, self.column, Words::of_column)).key_by("word");
+        let lines = self.time.stamp(Pipeline::read(input), self.job.output.overwrite);
+        let grouped = self.time.fire(lines.map(with(words, self.column, Words::of_column)).key_by("word"));
         let grouped = match self.partition {
             Some(letters) => grouped.partition(letters),
             None => grouped.partition(Hash(self.job.output.reducers)),
         };
         let grouped = match self.top {
             Some(top) => grouped.order_by("count desc").limit(top),
+            None if self.time.is_windowed() => grouped.order_by("window_end, window_start, word"),
             None => grouped.order_by("word"),
         };
         run(grouped.aggregate([count()]), &self.job)
@@ -80,8 +86,13 @@ struct Rows {
 
 impl Rows {
     fn read(self, input: Input) -> Pipeline {
+        self.read_with(input, |rows| rows)
+    }
+
+    /// `stamp` comes after the lookup, whose columns it may use, and before the filter.
+    fn read_with(self, input: Input, stamp: impl FnOnce(Pipeline) -> Pipeline) -> Pipeline {
         let lookup = |pipeline: Pipeline, (table, on)| pipeline.lookup(Input::new(table), on);
-        with(with(Pipeline::read(input), self.lookup.zip(self.on), lookup), self.condition, Pipeline::filter)
+        with(stamp(with(Pipeline::read(input), self.lookup.zip(self.on), lookup)), self.condition, Pipeline::filter)
     }
 }
 
@@ -89,7 +100,8 @@ impl Rows {
 #[derive(Args)]
 #[command(after_help = "Examples:
   millrun aggregate sales/ --by city --agg 'count(*) as n, avg(amount) as mean' --order-by 'n desc'
-  millrun aggregate trips.parquet --where 'fare > 0' --agg 'median(fare), quantile(fare, 0.99)'")]
+  millrun aggregate trips.parquet --where 'fare > 0' --agg 'median(fare), quantile(fare, 0.99)'
+  millrun aggregate listen://127.0.0.1:9000 --format jsonl --by page --agg 'count(*)' --time ts --window 1m")]
 pub struct Aggregate {
     /// The aggregates, in SQL, such as 'count(*) as n, sum(amount)'
     #[arg(long, required = true, value_name = "LIST", allow_hyphen_values = true)]
@@ -110,11 +122,15 @@ pub struct Aggregate {
     limit: Option<usize>,
     #[command(flatten)]
     job: JobOptions,
+    #[command(flatten)]
+    time: TimeOptions,
 }
 
 impl Aggregate {
     pub fn run(self) -> Result<()> {
-        let mut grouped = self.rows.read(self.job.input()).key_by(self.by.join(", "));
+        let stamp = |rows| self.time.stamp(rows, self.job.output.overwrite);
+        let rows = self.rows.read_with(self.time.input(self.job.input()), stamp);
+        let mut grouped = self.time.fire(rows.key_by(self.by.join(", ")));
         grouped = with(grouped, self.having, Grouped::having);
         grouped = with(grouped, self.order_by, Grouped::order_by);
         grouped = with(grouped, self.limit, Grouped::limit);

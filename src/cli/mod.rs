@@ -4,6 +4,7 @@ mod commands;
 mod options;
 mod run;
 mod schema;
+mod time;
 
 use std::io::Write;
 use std::process::ExitCode;

@@ -7,7 +7,7 @@ use millrun::{Format, Input, Output, Settings};
 
 #[derive(Args)]
 pub struct InputOptions {
-    /// Files, folders, globs, or - for standard input
+    /// Files, folders, globs, - for standard input, tcp://HOST:PORT to connect, or listen://HOST:PORT for clients
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
     #[command(flatten)]
@@ -44,6 +44,9 @@ pub struct Reading {
     /// Set bad rows aside in this file, with the reason, and go on
     #[arg(long, value_name = "FILE")]
     bad_rows: Option<PathBuf>,
+    /// Connect to a tcp:// server again whenever it closes or is not there
+    #[arg(long)]
+    reconnect: bool,
 }
 
 fn delimiter(text: &str) -> Result<u8, String> {
@@ -74,6 +77,7 @@ impl InputOptions {
         input = with(input, reading.pattern.clone(), Input::pattern);
         input = with(input, reading.bad_rows.clone(), Input::bad_rows);
         input = reading.null.iter().fold(input, Input::null);
+        input = if reading.reconnect { input.reconnect() } else { input };
         if reading.decimal_comma { input.decimal_comma() } else { input }
     }
 }
@@ -89,7 +93,7 @@ pub struct OutputOptions {
     output_format: Option<Format>,
     /// Replace earlier output, once the job has succeeded
     #[arg(long)]
-    overwrite: bool,
+    pub overwrite: bool,
     /// Write key=value folders for these columns
     #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
     partition_by: Option<Vec<String>>,

@@ -25,7 +25,7 @@ pub fn run(pipeline: Pipeline, options: &JobOptions) -> Result<()> {
     Ok(())
 }
 
-/// Runs `job` until it ends or a signal cancels it, with a progress bar if standard error is a terminal.
+/// Runs `job` until it ends or a signal interrupts it, with a progress bar if standard error is a terminal.
 pub fn supervise<T: Send + 'static>(job: Job<T>, prints_results: bool) -> Result<T> {
     // Catching SIGXFSZ turns a write past the file size limit into an error that names the file.
     let signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGXFSZ]);
@@ -34,7 +34,7 @@ pub fn supervise<T: Send + 'static>(job: Job<T>, prints_results: bool) -> Result
     let context = running.context().clone();
     std::thread::spawn(move || {
         for (earlier, signal) in signals.forever().filter(|&signal| signal != SIGXFSZ).enumerate() {
-            context.cancel();
+            context.interrupt();
             if earlier > 0 {
                 let _ = signal_hook::low_level::emulate_default_handler(signal);
             }

@@ -55,6 +55,9 @@ impl Shuffle {
     ) -> Result<Flow> {
         let demand = Demand { ordered: self.combiner.is_none(), ..Demand::default() };
         let mut flow = input(Wants { demand, ..Wants::default() }, planner)?;
+        if flow.stream.is_some() {
+            return Err(millrun_engine::Error::Usage("a reducer of records needs an input that ends".into()));
+        }
         let records = record_schema::<K, V>();
         let partition = match &mut self.partition {
             Some(prepare) => prepare(planner)?,

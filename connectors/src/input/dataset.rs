@@ -135,7 +135,8 @@ impl Dataset {
         Ok(())
     }
 
-    fn is_plain_text(&self) -> bool {
+    /// Whether its rows are lines, not records with fields.
+    pub fn is_plain_text(&self) -> bool {
         self.format == Format::Text && !self.options.has_pattern()
     }
 

@@ -39,6 +39,7 @@ impl Input {
     }
 
     /// How long a stream's input may give no rows before it stops holding the others back. `None` means for ever.
+    #[doc(hidden)]
     pub fn idle(mut self, idle: Option<Duration>) -> Input {
         self.streaming.idle = idle;
         self

@@ -37,6 +37,7 @@ use self::lines::LineEncoder;
 use self::parquet::ParquetEncoder;
 use self::partition::Partitioner;
 use self::parts::PartNames;
+pub use self::parts::REJECTED;
 use self::rolling::RollingSink;
 use self::single::{Device, DeviceSink, FileSink};
 use self::table::TableSink;

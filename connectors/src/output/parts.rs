@@ -12,7 +12,7 @@ use crate::{Codec, Format};
 pub(super) const SUCCESS: &str = "_SUCCESS";
 
 /// The folder in which a stream sets rows aside.
-pub(super) const REJECTED: &str = "_rejected";
+pub const REJECTED: &str = "_rejected";
 
 const PART_DIGITS: usize = 5;
 

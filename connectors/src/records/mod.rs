@@ -26,6 +26,7 @@ mod table;
 mod tests;
 mod time;
 mod value;
+mod whole;
 
 pub use decoder::Decoder;
 pub use evidence::{Evidence, Shape};
@@ -33,3 +34,4 @@ pub use layout::{Head, Layout, count_lines};
 pub use options::Options;
 pub(crate) use rejects::MOST_FIRST_BAD_ROWS;
 pub use rejects::Rejects;
+pub use whole::whole_rows;

@@ -50,7 +50,7 @@ pub struct Disorder {
 
 /// Passes a stream's packets on, numbered anew, with watermarks between them.
 ///
-/// For windows, the last two columns are whether the row passed the filter, and its time. A row that is too late is set
+/// In event time, the last two columns are whether the row passed the filter, and its time. A row that is too late is set
 /// aside and its flag cleared. Whether a row is too late for a session is only known at its reducer, so sessions get
 /// two more columns: [`Timekeeper::session_fields`].
 pub struct Timekeeper {
@@ -71,7 +71,7 @@ pub struct Timekeeper {
 }
 
 impl Timekeeper {
-    /// Keeps event time, or, without a `disorder`, writes the time of arrival into the rows.
+    /// Keeps event time, or, without a `disorder`, goes by each packet's arrival and leaves its rows as they are.
     pub fn new(
         trigger: Trigger,
         disorder: Option<Disorder>,
@@ -95,9 +95,13 @@ impl Timekeeper {
         }
     }
 
+    /// The names of the [`Timekeeper::session_fields`].
+    pub const SESSION_COLUMNS: [&str; 2] = ["\0seen", "\0described"];
+
     /// The watermark that the row saw, and its [`Journal::describe`] if that may be too late.
     pub fn session_fields() -> [Field; 2] {
-        [Field::new("\0seen", DataType::Int64, false), Field::new("\0described", TEXT, true)]
+        let [seen, described] = Self::SESSION_COLUMNS;
+        [Field::new(seen, DataType::Int64, false), Field::new(described, TEXT, true)]
     }
 
     fn send(&mut self, packet: &Packet, batch: RecordBatch, out: &mut Outbox) {
@@ -119,19 +123,6 @@ impl Timekeeper {
             Trigger::Every(length) | Trigger::Sessions(length) => length,
         };
         length.max(SECOND).saturating_mul(LEAD_WINDOWS)
-    }
-
-    fn take_arrived(&mut self, packet: &Packet, out: &mut Outbox) -> Result<()> {
-        let mut batch = packet.batch.clone();
-        if !matches!(self.trigger, Trigger::Every(_)) {
-            let times = vec![self.inputs.watermark; batch.num_rows()];
-            batch = with_column(&batch, batch.num_columns() - 1, Arc::new(Int64Array::from(times.clone())))?;
-            if let Trigger::Sessions(gap) = self.trigger {
-                batch = self.for_sessions(&packet.with(batch), times, gap)?;
-            }
-        }
-        self.send(packet, batch, out);
-        Ok(())
     }
 
     fn take_events(&mut self, packet: &Packet, now: i64, out: &mut Outbox) -> Result<()> {
@@ -303,11 +294,11 @@ impl Operator for Timekeeper {
             packet.arrival.unwrap_or_else(|| Arrival { event: Event::Rows, time: self.context.clock().now() });
         if self.disorder.is_none() {
             self.inputs.watermark = self.inputs.watermark.max(arrival.time);
-            if packet.batch.num_rows() > 0 {
-                self.take_arrived(&packet, out)?;
-            }
+            self.send(&packet, packet.batch.clone(), out);
         } else {
             match arrival.event {
+                // What a mapper gives at its end is of no input.
+                Event::Rows if packet.origin.is_none() && packet.batch.num_rows() == 0 => {}
                 Event::Rows => self.take_events(&packet, arrival.time, out)?,
                 // An input that a stop cuts short has not said all that it had.
                 Event::Closed if self.context.is_stopping() => {}

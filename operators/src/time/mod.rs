@@ -68,6 +68,11 @@ impl Backoff {
         Backoff((0..lanes).map(|_| AtomicU64::new(0)).collect())
     }
 
+    /// One for as many lanes that no timekeeper listens to.
+    pub fn unheard(&self) -> Backoff {
+        Backoff::new(self.0.len())
+    }
+
     /// What the reducer of one `lane` reports through.
     pub fn stopwatch(&self, lane: usize) -> Stopwatch {
         Stopwatch { backoff: self.clone(), lane, spent: Duration::ZERO }
@@ -105,6 +110,9 @@ enum WindowState {
     Partial,
 }
 
+/// The names of the first two columns of windowed results.
+pub const WINDOW_BOUNDS: [&str; 2] = ["window_start", "window_end"];
+
 /// The name of the last column of a stream's windowed results.
 pub const WINDOW_STATE: &str = "window_state";
 
@@ -125,7 +133,7 @@ fn with_states(results: &RecordBatch, states: impl Iterator<Item = WindowState>)
 pub fn windowed_schema(fields: &[FieldRef], stream: bool) -> SchemaRef {
     let bound =
         |name| Arc::new(Field::new(name, DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())), false));
-    let bounds = ["window_start", "window_end"].map(bound);
+    let bounds = WINDOW_BOUNDS.map(bound);
     let schema = Schema::new(bounds.into_iter().chain(fields.iter().cloned()).collect::<Vec<_>>());
     if stream { append_field(&schema, state_field()) } else { Arc::new(schema) }
 }

@@ -1,0 +1,108 @@
+//! Plans streams and windows.
+//!
+//! A stream has one timekeeper, which makes its watermarks. It comes right after the source or, if there is one, after
+//! the [`Pipeline::event_time`](crate::Pipeline::event_time) step. A file has none, so its windows fire at its end.
+
+mod aside;
+pub(crate) mod carried;
+mod event;
+mod reduce;
+mod window;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::datatypes::SchemaRef;
+use millrun_connectors::DEFAULT_IDLE;
+use millrun_engine::{Error, Placement, Result, Route, Stage, counter, micros};
+use millrun_operators::time::{Backoff, Disorder, Timekeeper, Trigger};
+
+use self::aside::LateRows;
+pub use self::event::EventTime;
+pub(crate) use self::reduce::Reduce;
+pub(crate) use self::window::Timing;
+pub use self::window::Window;
+use crate::plan::{Flow, Planner};
+
+/// How often a stream that is not reduced is flushed.
+const FLUSH_EVERY: Duration = Duration::from_millis(100);
+
+/// What the steps that are planned already, and so come later, want of a source's time.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Ahead {
+    /// What fires the next reduce.
+    pub trigger: Option<Trigger>,
+    /// If a step before that reduce keeps event time: the silence after which an input stops holding others back.
+    event_time: Option<Option<Duration>>,
+    /// A step that gives nothing before the end of its input, if there is one.
+    pub needs_end: Option<&'static str>,
+}
+
+impl Ahead {
+    /// Fails if the later steps can't take a stream. This is known before anything is opened.
+    pub fn check_stream(&self) -> Result<()> {
+        let advice =
+            "write the stream to a folder and use that, or order each window with aggregate --window --order-by";
+        let refuse =
+            |step| Error::Usage(format!("{step} needs the end of its input, and a stream may be endless; {advice}"));
+        self.needs_end.map(refuse).map_or(Ok(()), Err)
+    }
+
+    pub fn idle(&self) -> Option<Duration> {
+        self.event_time.unwrap_or(Some(DEFAULT_IDLE))
+    }
+}
+
+/// What is known of a flow that may never end.
+#[derive(Clone, Debug)]
+pub(crate) struct Stream {
+    time: Time,
+    late_rows: Arc<LateRows>,
+    backoff: Backoff,
+    /// Whether its rows are all that the source gave, so that it should fail if the first ones are all bad.
+    is_whole: bool,
+    /// If each row replaces the last one with its key: the number of key columns, and the schema that has them.
+    totals: Option<(usize, SchemaRef)>,
+}
+
+/// Where the rows of a stream get their time from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Time {
+    /// A later step will say. There are no watermarks yet.
+    Undecided,
+    Arrival,
+    /// From [`carried::TIME`].
+    Carried,
+}
+
+impl Flow {
+    /// The number of key columns, if these are a stream's running totals.
+    pub fn running_totals(&self) -> Option<usize> {
+        let (keys, schema) = self.stream.as_ref()?.totals.as_ref()?;
+        (*schema == self.schema).then_some(*keys)
+    }
+}
+
+/// Makes the output of a live source a stream.
+pub(crate) fn begin_stream(flow: Flow, planner: &mut Planner) -> Result<Flow> {
+    let context = planner.context();
+    let late_rows = Arc::new(LateRows(flow.rejects.clone().with_counter(context.counter(counter::LATE_ROWS))));
+    let backoff = Backoff::new(context.lanes());
+    let mut stream = Stream { time: Time::Undecided, late_rows, backoff, is_whole: true, totals: None };
+    if planner.ahead.event_time.is_some() {
+        return Ok(Flow { ordered: true, stream: Some(stream), ..flow });
+    }
+    stream.time = Time::Arrival;
+    keep_time(flow, stream, None, planner)
+}
+
+/// Adds the timekeeper.
+fn keep_time(flow: Flow, stream: Stream, disorder: Option<Disorder>, planner: &mut Planner) -> Result<Flow> {
+    let (context, trigger) = (planner.context(), planner.ahead.trigger.unwrap_or(Trigger::Every(micros(FLUSH_EVERY))));
+    let detail = if disorder.is_some() { "watermarks by event time" } else { "watermarks by the clock" };
+    let stage = Stage::new("timekeeper", detail).placed(Placement::Single).after(flow.stage, Route::Ordered);
+    let stage = planner.graph.operator(stage, |_| {
+        Ok(Timekeeper::new(trigger, disorder, stream.late_rows.clone(), stream.backoff.clone(), &context))
+    })?;
+    Ok(Flow { stage, ordered: true, stream: Some(stream), ..flow })
+}
