@@ -1,5 +1,6 @@
 //! File formats and compression, and what a file's name says of them.
 
+use std::io::{self, BufRead, ErrorKind, Read};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -77,6 +78,8 @@ pub enum Codec {
     Zstd,
     /// `.bz2`
     Bzip2,
+    /// `.deflate`, which is Hadoop's name for zlib
+    Deflate,
 }
 
 impl Codec {
@@ -86,13 +89,36 @@ impl Codec {
             Codec::Gzip => "gz",
             Codec::Zstd => "zst",
             Codec::Bzip2 => "bz2",
+            Codec::Deflate => "deflate",
         }
     }
 
     /// The codec that the extension of `path` names, in any letter case.
     pub fn of_path(path: &Path) -> Option<Codec> {
         let extension = extension(path)?;
-        [Codec::Gzip, Codec::Zstd, Codec::Bzip2].into_iter().find(|codec| codec.extension() == extension)
+        [Codec::Gzip, Codec::Zstd, Codec::Bzip2, Codec::Deflate]
+            .into_iter()
+            .find(|codec| codec.extension() == extension)
+    }
+
+    /// The bytes of every member of `packed`.
+    pub fn unpack(self, packed: impl BufRead + Send + 'static) -> io::Result<Box<dyn Read + Send>> {
+        Ok(match self {
+            Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
+            Codec::Zstd => Box::new(zstd::Decoder::with_buffer(packed)?),
+            Codec::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(packed)),
+            Codec::Deflate => Box::new(crate::zlib::Decoder::new(packed)),
+        })
+    }
+
+    /// The error for a failed read of the file `name`, which may be packed with a `codec`.
+    pub fn read_error(codec: Option<Codec>, name: &str, cause: io::Error) -> Error {
+        let place = match codec.filter(|_| cause.raw_os_error().is_none()) {
+            Some(_) if cause.kind() == ErrorKind::UnexpectedEof => format!("{name} is cut off"),
+            Some(codec) => format!("{name} is not a sound .{} file", codec.extension()),
+            None => name.to_string(),
+        };
+        Error::Io { place, cause }
     }
 }
 

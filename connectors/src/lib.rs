@@ -5,8 +5,11 @@ mod input;
 mod live;
 mod output;
 pub mod records;
+mod zlib;
 
 pub use format::{Codec, Format};
-pub use input::{Block, Chunk, Cutter, Dataset, Framing, Input, LINE, LineFraming, WordFraming, line_offsets};
+pub use input::{
+    Block, Chunk, Cutter, Dataset, Framing, Input, LINE, LineFraming, WordFraming, line_offsets, split_lines,
+};
 pub use live::{DEFAULT_IDLE, MAX_CONNECTIONS, MAX_STREAM_RECORD_BYTES, plan_stream};
 pub use output::{Output, REJECTED, Results};

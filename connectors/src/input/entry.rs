@@ -81,12 +81,7 @@ impl Entry {
         let reader = Counted { reader, counter };
         let Some(codec) = self.codec else { return Ok(Box::new(reader)) };
         let capacity = self.size().unwrap_or(u64::MAX).clamp(1, PACKED_BUFFER_BYTES);
-        let packed = BufReader::with_capacity(capacity as usize, reader);
-        Ok(match codec {
-            Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
-            Codec::Zstd => Box::new(zstd::Decoder::with_buffer(packed).at(&self.name)?),
-            Codec::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(packed)),
-        })
+        codec.unpack(BufReader::with_capacity(capacity as usize, reader)).at(&self.name)
     }
 
     /// As [`Entry::bytes`], in UTF-8, with the offset at which the text starts.
@@ -96,12 +91,7 @@ impl Entry {
 
     /// The error for a failed read from [`Entry::bytes`] or [`Entry::text`].
     pub fn read_error(&self, cause: io::Error) -> Error {
-        let place = match self.codec.filter(|_| cause.raw_os_error().is_none()) {
-            Some(_) if cause.kind() == ErrorKind::UnexpectedEof => format!("{} is cut off", self.name),
-            Some(codec) => format!("{} is not a sound .{} file", self.name, codec.extension()),
-            None => self.name.to_string(),
-        };
-        Error::Io { place, cause }
+        Codec::read_error(self.codec, &self.name, cause)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Decodes plain text, as views into the chunk that it was read in.
 
-use arrow::array::StringViewArray;
+use arrow::array::{BinaryViewArray, StringViewArray};
 use arrow::buffer::Buffer;
 use memchr::{memchr2, memrchr2};
 use millrun_engine::{Error, Origin, Result};
@@ -52,26 +52,7 @@ impl Utf8 {
 
     /// One row for each line.
     pub fn lines(self) -> StringViewArray {
-        let bytes = self.0.as_slice();
-        let mut views = Vec::with_capacity(count_line_ends(bytes) as usize + 1);
-        let mut start = 0;
-        let mut add_lines = |base: usize, mut ends: u64| {
-            while ends != 0 {
-                let end = base + ends.trailing_zeros() as usize;
-                ends &= ends - 1;
-                // The LF of a CRLF lies before the next line's start.
-                if end >= start {
-                    views.push(view(bytes, start, end - start));
-                    start = next_line(bytes, end);
-                }
-            }
-        };
-        let (groups, rest) = bytes.as_chunks::<64>();
-        groups.iter().enumerate().for_each(|(index, group)| add_lines(index * 64, line_end_bits(group)));
-        add_lines(groups.len() * 64, portable_line_end_bits(rest));
-        if start < bytes.len() {
-            views.push(view(bytes, start, bytes.len() - start));
-        }
+        let views = line_views(&self.0);
         self.array(views)
     }
 
@@ -79,6 +60,39 @@ impl Utf8 {
         // SAFETY: each view is of a range of buffer 0, which is UTF-8, bounded by its ends or by ASCII line ends.
         unsafe { StringViewArray::new_unchecked(views.into(), vec![self.0].into(), None) }
     }
+}
+
+/// One row for each line of `chunk`, which need not be UTF-8.
+pub fn split_lines(chunk: Buffer) -> Result<BinaryViewArray> {
+    if i32::try_from(chunk.len()).is_err() {
+        return Err(Error::Data("a chunk of text is longer than 2 GiB".into()));
+    }
+    let views = line_views(&chunk);
+    // SAFETY: each view is of a range of buffer 0, whose length fits a view.
+    Ok(unsafe { BinaryViewArray::new_unchecked(views.into(), vec![chunk].into(), None) })
+}
+
+fn line_views(bytes: &[u8]) -> Vec<u128> {
+    let mut views = Vec::with_capacity(count_line_ends(bytes) as usize + 1);
+    let mut start = 0;
+    let mut add_lines = |base: usize, mut ends: u64| {
+        while ends != 0 {
+            let end = base + ends.trailing_zeros() as usize;
+            ends &= ends - 1;
+            // The LF of a CRLF lies before the next line's start.
+            if end >= start {
+                views.push(view(bytes, start, end - start));
+                start = next_line(bytes, end);
+            }
+        }
+    };
+    let (groups, rest) = bytes.as_chunks::<64>();
+    groups.iter().enumerate().for_each(|(index, group)| add_lines(index * 64, line_end_bits(group)));
+    add_lines(groups.len() * 64, portable_line_end_bits(rest));
+    if start < bytes.len() {
+        views.push(view(bytes, start, bytes.len() - start));
+    }
+    views
 }
 
 /// The byte offset of each row of `lines` from the [`Origin::offset`] of its packet.
@@ -150,6 +164,7 @@ mod tests {
             let text: String = (0..random.usize(..90)).map(|_| pieces[random.usize(..pieces.len())]).collect();
             let lines = Utf8(text.as_bytes().into()).lines();
             lines.to_data().validate_full().unwrap();
+            assert_eq!(split_lines(text.as_bytes().into()).unwrap(), lines.clone().to_binary_view());
             let plain = text.replace("\r\n", "\n").replace('\r', "\n");
             assert_eq!(lines.iter().flatten().collect::<Vec<_>>(), plain.lines().collect::<Vec<_>>());
             for (row, offset) in line_offsets(&lines).enumerate() {

@@ -41,7 +41,7 @@ pub(crate) use decode::{decode_lines, origin_of};
 use encoding_rs::{Encoding, UTF_8};
 pub(crate) use entry::Entry;
 pub(crate) use feed::{Waiters, interruptible};
-pub use lines::{LINE, line_offsets};
+pub use lines::{LINE, line_offsets, split_lines};
 use millrun_engine::{Context, Error, Result, counter};
 pub(crate) use plan::block_bytes;
 pub(crate) use transcode::Transcoding;

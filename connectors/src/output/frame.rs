@@ -11,7 +11,7 @@ use parquet::file::metadata::FileMetaData;
 use super::columnar::stored_schema;
 use super::lines;
 use super::parquet::{Footers, MAGIC, blank_footer};
-use crate::{Codec, Format};
+use crate::{Codec, Format, zlib};
 
 /// What an Arrow file's footer notes of each batch.
 const ARROW_BLOCK_BYTES: usize = 24;
@@ -24,6 +24,8 @@ pub(super) enum Layout {
         empty: Vec<u8>,
         packed: bool,
     },
+    /// Lines in one zlib stream, after this piece.
+    Zlib(Vec<u8>),
     Parquet(Arc<FileMetaData>),
     Arrow {
         schema: SchemaRef,
@@ -35,6 +37,9 @@ impl Layout {
     pub fn lines(schema: &Schema, format: Format, codec: Option<Codec>) -> Result<Layout> {
         let header = lines::header(schema, format);
         let empty = lines::pack(header.clone(), codec)?;
+        if codec == Some(Codec::Deflate) {
+            return Ok(Layout::Zlib(empty));
+        }
         let header = if header.is_empty() { header } else { empty.clone() };
         Ok(Layout::Lines { header, empty, packed: codec.is_some() })
     }
@@ -61,6 +66,10 @@ impl Layout {
             Layout::Lines { header, empty, .. } => {
                 to.write_all(if first.is_some() { header } else { empty }).map(|()| Frame::Lines)
             }
+            Layout::Zlib(header) => {
+                let mut stream = zlib::Stream::begin(to)?;
+                stream.append(header, to).map(|()| Frame::Zlib(stream))
+            }
             Layout::Parquet(blank) => to.write_all(MAGIC).map(|()| Frame::Parquet(Footers::new(blank.clone()))),
             Layout::Arrow { schema, stream } => {
                 let schema = first.map_or(schema, |first| first.batch.schema_ref());
@@ -78,6 +87,7 @@ impl Layout {
 /// A file under way. It holds no handle, so any number can be under way at once.
 pub(super) enum Frame {
     Lines,
+    Zlib(zlib::Stream),
     Parquet(Footers),
     ArrowFile(Box<FileWriter<Vec<u8>>>),
     ArrowStream(Box<StreamWriter<Vec<u8>>>),
@@ -87,7 +97,7 @@ impl Frame {
     /// Whether `piece` has the types of those before it.
     pub fn accepts(&self, piece: &Packet) -> io::Result<bool> {
         match self {
-            Frame::Lines | Frame::ArrowStream(_) => Ok(true),
+            Frame::Lines | Frame::Zlib(_) | Frame::ArrowStream(_) => Ok(true),
             Frame::Parquet(footers) => footers.accepts(&piece.bytes().map_err(io::Error::other)?),
             Frame::ArrowFile(writer) => Ok(writer.schema() == piece.batch.schema_ref()),
         }
@@ -98,6 +108,7 @@ impl Frame {
         let bytes = || piece.bytes().map_err(io::Error::other);
         let encoded = match self {
             Frame::Lines => return to.write_all(&bytes()?).map(|()| 0),
+            Frame::Zlib(stream) => return stream.append(&bytes()?, to).map(|()| 0),
             Frame::Parquet(footers) => return footers.append(&bytes()?, to),
             Frame::ArrowFile(writer) => {
                 writer.get_mut().reserve(slice_bytes(piece));
@@ -111,6 +122,7 @@ impl Frame {
     pub fn finish(self, to: &mut dyn Write) -> io::Result<()> {
         let footer = match self {
             Frame::Lines => return Ok(()),
+            Frame::Zlib(stream) => return stream.finish(to),
             Frame::Parquet(footers) => return footers.finish(to),
             Frame::ArrowFile(writer) => writer.into_inner(),
             Frame::ArrowStream(writer) => writer.into_inner(),

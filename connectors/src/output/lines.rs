@@ -124,7 +124,7 @@ fn put_rows(batch: &RecordBatch, format: Format, out: &mut Vec<u8>) -> Result<()
     Ok(())
 }
 
-/// `text` as one whole member. Members laid end to end are a valid file in each of these formats.
+/// `text` as one whole member. Members laid end to end are a valid file, but for zlib, whose frame joins them.
 pub(super) fn pack(text: Vec<u8>, codec: Option<Codec>) -> Result<Vec<u8>> {
     fn fed<W: Write>(mut encoder: W, text: &[u8]) -> io::Result<W> {
         encoder.write_all(text).map(|()| encoder)
@@ -135,6 +135,7 @@ pub(super) fn pack(text: Vec<u8>, codec: Option<Codec>) -> Result<Vec<u8>> {
             .and_then(|encoder| encoder.finish()),
         Some(Codec::Bzip2) => fed(bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::default()), &text)
             .and_then(|encoder| encoder.finish()),
+        Some(Codec::Deflate) => crate::zlib::pack(&text),
         Some(Codec::Zstd) => zstd::bulk::compress(&text, zstd::DEFAULT_COMPRESSION_LEVEL),
     };
     packed.at("compressing the output")

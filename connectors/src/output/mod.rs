@@ -88,7 +88,7 @@ impl Output {
             path: path.to_path_buf(),
             kind,
             format: None,
-            codec: None,
+            codec: Codec::of_path(path),
             overwrite: false,
             partition_by: Vec::new(),
             part_prefix: None,
@@ -126,6 +126,12 @@ impl Output {
     /// Compresses each file. Parquet and Arrow files take no codec.
     pub fn codec(mut self, codec: Codec) -> Output {
         self.codec = Some(codec);
+        self
+    }
+
+    /// Compresses nothing, whatever the extension says.
+    pub fn uncompressed(mut self) -> Output {
+        self.codec = None;
         self
     }
 
@@ -264,7 +270,7 @@ impl Output {
     }
 
     fn checked_codec(&self, format: Format) -> Result<Option<Codec>> {
-        match self.codec.or_else(|| Codec::of_path(&self.path)) {
+        match self.codec {
             Some(codec) if format.is_columnar() => Err(Error::Usage(format!(
                 "other programs can't read {} files that are packed as .{}; leave the compression out",
                 format.name(),
