@@ -23,11 +23,13 @@ struct SpillFile {
 }
 
 /// One stored batch and its label.
+#[derive(Clone)]
 pub(crate) enum Block {
     Kept(Box<(Box<[u8]>, RecordBatch)>),
     Spilled(Spilled),
 }
 
+#[derive(Clone)]
 pub(crate) struct Spilled {
     file: Arc<SpillFile>,
     schema: SchemaRef,

@@ -24,7 +24,7 @@ const MIN_RANGE_BYTES: usize = 1 << 20;
 const OUTPUT_BYTES: usize = 512 << 10;
 
 /// Sorted rows, in blocks that are labelled with their first key.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Run {
     pub(super) blocks: VecDeque<Block>,
     pub(super) rows: usize,
@@ -62,6 +62,7 @@ impl Shared {
 }
 
 /// Cuts runs into ranges.
+#[derive(Clone)]
 pub(super) struct Slicer {
     schema: SchemaRef,
     encoder: Arc<KeyEncoder>,
@@ -175,6 +176,12 @@ pub struct Cursor {
 impl Cursor {
     pub(super) fn new(slicer: Slicer, columns: usize) -> Cursor {
         Cursor { slicer, columns, range: None }
+    }
+
+    /// Another cursor over the same rows, which stay stored until both are done. This one must not have been read.
+    pub fn duplicate(&self) -> Cursor {
+        debug_assert!(self.range.is_none());
+        Cursor::new(self.slicer.clone(), self.columns)
     }
 
     /// The next batch.
