@@ -11,7 +11,8 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use millrun_connectors::{Format, Output, REJECTED, Results};
 use millrun_engine::{
-    Context, Counter, Error, IoContext, Misfit, Packet, Rest, Result, Settings, Sink, Stage, Stats, counter,
+    Context, Counter, Error, IoContext, Misfit, Packet, Rest, Result, Saved, Settings, Sink, Snapshot, Stage, Stats,
+    counter,
 };
 use millrun_operators::sort::Trim;
 use parking_lot::Mutex;
@@ -169,6 +170,10 @@ impl<T: Send + 'static> Job<T> {
     }
 
     fn execute(&mut self, context: &Context) -> Result<()> {
+        context.with_checkpoints(self.settings.checkpoint.clone().as_ref(), || self.plan_and_run(context))
+    }
+
+    fn plan_and_run(&mut self, context: &Context) -> Result<()> {
         let (mut inputs, mut surveyed) = (Vec::new(), false);
         loop {
             let mut planner = Planner::new(context, inputs);
@@ -252,6 +257,14 @@ impl Sink for Counted {
         self.0.flush()
     }
 
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.0.save(snapshot)
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<()> {
+        self.0.restore(saved)
+    }
+
     fn prepare(&mut self) -> Result<()> {
         self.0.prepare()
     }
@@ -281,6 +294,14 @@ impl Sink for UserSink {
 
     fn flush(&mut self) -> Result<()> {
         self.get()?.flush()
+    }
+
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.get()?.save(snapshot)
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<()> {
+        self.get()?.restore(saved)
     }
 
     fn prepare(&mut self) -> Result<()> {

@@ -42,8 +42,8 @@ mod time;
 pub use arrow;
 pub use millrun_connectors::{Codec, Format, Input, Output};
 pub use millrun_engine::{
-    BoxError, Clock, Context, Error, Outbox, Packet, Result, Settings, Sink, Source, Stats, Step, Usage, counter,
-    printable,
+    BoxError, Checkpoint, Checkpoints, Clock, Context, Error, LastCheckpoint, Outbox, Packet, Result, Saved, Settings,
+    Sink, Snapshot, Source, Stats, Step, Usage, counter, printable,
 };
 pub use millrun_operators::aggregate::{Accumulator, Aggregate};
 pub use millrun_operators::partition::{FirstLetter, Hash, Partition};

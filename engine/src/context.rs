@@ -1,14 +1,14 @@
 //! What all the actors of one job share.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use parking_lot::Mutex;
 
 use crate::memory::{self, MIN_MEMORY, MIN_PER_LANE};
-use crate::{Clock, Counter, Counters, Error, Pace, Result};
+use crate::{Checkpoint, Checkpoints, Clock, Counter, Counters, Error, Pace, Result};
 
 const MAX_THREADS: usize = 1024;
 
@@ -25,6 +25,8 @@ pub struct Settings {
     pub batch_bytes: Option<usize>,
     /// The time of day, for streams.
     pub clock: Clock,
+    /// Where a stream saves its state, and resumes from. By default it saves none.
+    pub checkpoint: Option<Checkpoint>,
 }
 
 /// A handle on one job: its resources, its counters, and the means to end it.
@@ -39,6 +41,7 @@ struct Shared {
     batch_bytes: Option<usize>,
     clock: Clock,
     pace: Pace,
+    checkpoints: OnceLock<Arc<Checkpoints>>,
     counters: Counters,
     expected_bytes: Counter,
     cancelled: AtomicBool,
@@ -68,6 +71,7 @@ impl Context {
             batch_bytes: settings.batch_bytes.map(|bytes| bytes.max(1)),
             clock: settings.clock.clone(),
             pace: Pace::default(),
+            checkpoints: OnceLock::new(),
             counters: Counters::default(),
             expected_bytes: Counter::default(),
             cancelled: AtomicBool::new(false),
@@ -121,6 +125,27 @@ impl Context {
     /// Which live inputs are ahead, and which is behind.
     pub fn pace(&self) -> &Pace {
         &self.0.pace
+    }
+
+    /// Locks and checks the folder of `checkpoint`, for as long as `job` takes to plan and run the job.
+    pub fn with_checkpoints<T>(&self, checkpoint: Option<&Checkpoint>, job: impl FnOnce() -> Result<T>) -> Result<T> {
+        let Some(checkpoint) = checkpoint else { return job() };
+        let checkpoints = Arc::new(Checkpoints::open(checkpoint)?);
+        self.0.checkpoints.set(checkpoints.clone()).map_err(|_| Error::Usage("a job can run only once".into()))?;
+        let outcome = job();
+        checkpoints.close();
+        outcome
+    }
+
+    /// The job's checkpoints, if it takes any and has begun.
+    pub fn checkpoints(&self) -> Option<&Arc<Checkpoints>> {
+        self.0.checkpoints.get()
+    }
+
+    /// States a fact that gives the job's state its meaning, such as `--by` and the keys, while the job is planned. A
+    /// checkpoint whose facts differ is refused. Facts are stored and shown in the clear, so they must hold no secret.
+    pub fn identify(&self, what: &str, value: impl std::fmt::Display) -> Result<()> {
+        self.checkpoints().map_or(Ok(()), |checkpoints| checkpoints.identify(what, value.to_string()))
     }
 
     /// The job's counters.

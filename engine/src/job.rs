@@ -9,6 +9,7 @@ use actix::{Addr, Arbiter, System};
 use futures::StreamExt;
 use futures::channel::mpsc::{self, UnboundedReceiver};
 
+use crate::checkpoint::run_saving;
 use crate::host::Host;
 use crate::link::Credit;
 use crate::outbox::Outlet;
@@ -43,11 +44,18 @@ pub fn run(graph: Graph) -> Result<()> {
 /// As [`run`], but the sinks commit only if `last_step` succeeds, once all actors have.
 pub fn run_then(graph: Graph, last_step: impl FnOnce() -> Result<()>) -> Result<()> {
     let context = graph.context().clone();
-    // An actix system can't start on a thread that already runs Tokio.
-    let supervisor = std::thread::Builder::new().name("millrun".into()).spawn(|| supervise(graph));
-    let sinks = supervisor.at("starting a thread")?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-    last_step()?;
-    context.check_cancelled()?;
+    let run = |graph| {
+        // An actix system can't start on a thread that already runs Tokio.
+        let supervisor = std::thread::Builder::new().name("millrun".into()).spawn(|| supervise(graph));
+        let sinks =
+            supervisor.at("starting a thread")?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        last_step()?;
+        context.check_cancelled().map(|()| sinks)
+    };
+    let sinks = match context.checkpoints() {
+        Some(checkpoints) => run_saving(graph, checkpoints, run)?,
+        None => run(graph)?,
+    };
     sinks.into_iter().try_for_each(|sink| sink.commit())
 }
 

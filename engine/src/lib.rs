@@ -3,6 +3,7 @@
 //! A job is a [`Graph`] of stages. Each stage runs as one actix actor per lane, or as a single actor, and hosts a
 //! [`Source`], an [`Operator`] or a [`Sink`]. The engine knows no format and no aggregate.
 
+mod checkpoint;
 mod columns;
 mod context;
 mod counters;
@@ -18,6 +19,9 @@ mod operator;
 mod outbox;
 mod packet;
 
+pub use checkpoint::{
+    Barriers, CHECKPOINT_FORMAT, Checkpoint, Checkpoints, LastCheckpoint, Saved, Snapshot, StateFile, sync_path,
+};
 pub use columns::{TEXT, find_column, no_such_column, printable, same_name};
 pub use context::{Context, Settings};
 pub use counters::{Counter, Counters, Stats, counter};

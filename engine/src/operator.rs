@@ -1,6 +1,6 @@
 //! The three things that an actor can host.
 
-use crate::{Outbox, Packet, Result};
+use crate::{Outbox, Packet, Result, Saved, Snapshot};
 
 /// How far a call to [`Operator::resume`] got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,17 @@ pub trait Operator: Send {
         Ok(())
     }
 
-    /// Every input has ended.
+    /// Puts all that it holds in a checkpoint. It is called after each barrier, once the pending output is given.
+    fn save(&mut self, _snapshot: &mut Snapshot) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes back its share of what all lanes saved. In a job with checkpoints, it is the first call.
+    fn restore(&mut self, _saved: &Saved) -> Result<()> {
+        Ok(())
+    }
+
+    /// Every input has ended. It is not called if the job stops at a checkpoint, to go on later.
     fn end(&mut self, _out: &mut Outbox) -> Result<()> {
         Ok(())
     }
@@ -64,6 +74,21 @@ pub trait Sink: Send {
 
     /// A stream's results so far are complete, and should be shown.
     fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// A checkpoint is being taken, of just the rows written so far. It follows a [`flush`](Sink::flush), or, for the
+    /// rows of the job's end, [`prepare`](Sink::prepare).
+    ///
+    /// Those rows will not come again, and later ones may. A sink that has delivered them for good when it returns gets
+    /// each row at least once. For exactly once, it keeps them pending, names them in `snapshot`, and publishes them
+    /// in [`Snapshot::after_commit`] and again in [`restore`](Sink::restore).
+    fn save(&mut self, _snapshot: &mut Snapshot) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes back what it last saved. In a job with checkpoints it is the first call, even if nothing was saved yet.
+    fn restore(&mut self, _saved: &Saved) -> Result<()> {
         Ok(())
     }
 
@@ -99,6 +124,14 @@ impl Operator for SinkOperator {
 
     fn watermark(&mut self, _: i64, _: &mut Outbox) -> Result<()> {
         self.0.as_mut().map_or(Ok(()), |sink| sink.flush())
+    }
+
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.0.as_mut().map_or(Ok(()), |sink| sink.flush().and_then(|()| sink.save(snapshot)))
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<()> {
+        self.0.as_mut().map_or(Ok(()), |sink| sink.restore(saved))
     }
 
     fn end(&mut self, out: &mut Outbox) -> Result<()> {

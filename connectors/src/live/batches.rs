@@ -30,7 +30,7 @@ pub fn plan_stream(
     let station = Station::new(graph.context(), idle, RecordBatch::new_empty(schema.clone()));
     let reader =
         Arc::new(station.start(async move |station| follow(station, batches, &schema, origin).await)?.detached());
-    graph.source(Stage::new("source", name), |_| Ok(LiveSource { reader: reader.clone(), notes: None }))
+    graph.source(Stage::new("source", name), |_| Ok(LiveSource::new(&reader, None)))
 }
 
 async fn follow(

@@ -12,6 +12,7 @@ mod intake;
 mod intake_tests;
 mod judge;
 mod link;
+mod positions;
 mod queue;
 mod sample;
 mod serve;
@@ -104,7 +105,7 @@ impl Live {
         };
 
         let (reader, notes) = (Arc::new(reader), (0..context.lanes()).map(|_| Notes::default()).collect::<Vec<_>>());
-        let source = |lane: usize| Ok(LiveSource { reader: reader.clone(), notes: Some(notes[lane].clone()) });
+        let source = |lane: usize| Ok(LiveSource::new(&reader, Some(notes[lane].clone())));
         let stage =
             Stage::new("decode", format.name()).after(graph.source(Stage::new("source", names), source)?, Route::Lane);
         let decode = |lane: usize| {

@@ -45,6 +45,16 @@ struct State {
     time: i64,
     next_sequence: u64,
     end: End,
+    /// A checkpoint's barrier, and how many of the items are behind it.
+    barrier: Option<(u64, usize)>,
+}
+
+/// What is at the front of the queue.
+pub(super) enum Next {
+    Item(Item),
+    /// It stays there until it is [lifted](Queue::lift).
+    Barrier(u64),
+    End,
 }
 
 enum End {
@@ -60,7 +70,13 @@ pub(super) struct Place<'a>(&'a Queue);
 impl Queue {
     pub fn new(context: &Context, empty: RecordBatch) -> Queue {
         Queue {
-            state: Mutex::new(State { items: VecDeque::new(), time: i64::MIN, next_sequence: 0, end: End::Open }),
+            state: Mutex::new(State {
+                items: VecDeque::new(),
+                time: i64::MIN,
+                next_sequence: 0,
+                end: End::Open,
+                barrier: None,
+            }),
             places: Semaphore::new(PLACES_PER_LANE * context.lanes()),
             waiters: Waiters::default(),
             clock: context.clock().clone(),
@@ -99,6 +115,7 @@ impl Queue {
         state.time = state.time.max(self.clock.now());
         packet.arrival = Some(Arrival { event, time: state.time });
         state.items.push_back((Item { packet, note }, holds_place));
+        state.barrier.iter_mut().for_each(|(_, behind)| *behind += 1);
         drop(state);
         self.waiters.wake();
     }
@@ -109,9 +126,28 @@ impl Queue {
         self.waiters.wake();
     }
 
-    /// The next item, numbered, or `None` at the end.
+    /// Puts a barrier behind all that was added so far. The one before it must have passed.
+    pub fn bar(&self, barrier: u64) {
+        self.state.lock().barrier = Some((barrier, 0));
+        self.waiters.wake();
+    }
+
+    /// Lets the lanes past `barrier`.
+    pub fn lift(&self, barrier: u64) {
+        self.state.lock().barrier.take_if(|(known, _)| *known == barrier);
+    }
+
+    /// The next item, or `None` at the end, before the lanes start. The only barrier that early is the last.
     pub fn take(&self, waker: &Waker) -> Poll<Result<Option<Item>>> {
+        self.next(waker).map_ok(|next| if let Next::Item(item) = next { Some(item) } else { None })
+    }
+
+    /// Takes the next item, and numbers it.
+    pub fn next(&self, waker: &Waker) -> Poll<Result<Next>> {
         let mut state = self.state.lock();
+        if let Some((barrier, _)) = state.barrier.filter(|&(_, behind)| behind == state.items.len()) {
+            return Poll::Ready(Ok(Next::Barrier(barrier)));
+        }
         let Some((mut item, held_place)) = state.items.pop_front() else {
             if let End::Failed(error) = &mut state.end
                 && let Some(error) = error.take()
@@ -119,7 +155,7 @@ impl Queue {
                 return Poll::Ready(Err(error));
             }
             if matches!(state.end, End::Reached) {
-                return Poll::Ready(Ok(None));
+                return Poll::Ready(Ok(Next::End));
             }
             self.waiters.add(waker);
             return Poll::Pending;
@@ -128,7 +164,7 @@ impl Queue {
         state.next_sequence += 1;
         drop(state);
         self.places.add_permits(usize::from(held_place));
-        Poll::Ready(Ok(Some(item)))
+        Poll::Ready(Ok(Next::Item(item)))
     }
 
     /// Returns `items` to the front, and numbers from 0 again. It is for before the lanes start.

@@ -7,7 +7,7 @@ use std::task::Poll;
 use millrun_engine::{Outbox, Result, Source, Step};
 use parking_lot::Mutex;
 
-use super::queue::{Item, Note};
+use super::queue::{Item, Next, Note};
 use super::station::Reader;
 
 /// The notes on the packets between a lane's source and its decoder, in the packets' order.
@@ -18,12 +18,36 @@ pub(super) struct LiveSource {
     pub reader: Arc<Reader>,
     /// `None` if no decoder follows.
     pub notes: Option<Notes>,
+    /// The last barrier that this lane has sent.
+    barrier: u64,
+}
+
+impl LiveSource {
+    pub fn new(reader: &Arc<Reader>, notes: Option<Notes>) -> LiveSource {
+        LiveSource { reader: reader.clone(), notes, barrier: 0 }
+    }
+
+    fn meet(&mut self, barrier: u64, out: &mut Outbox) -> Step {
+        let station = &self.reader.station;
+        if std::mem::replace(&mut self.barrier, barrier) != barrier {
+            out.barrier(barrier);
+        } else if station.positions.has_passed(barrier, out.waker()) {
+            station.queue.lift(barrier);
+        } else {
+            return Step::Wait;
+        }
+        Step::More
+    }
 }
 
 impl Source for LiveSource {
     fn poll(&mut self, out: &mut Outbox) -> Result<Step> {
-        let Poll::Ready(next) = self.reader.station.queue.take(out.waker()) else { return Ok(Step::Wait) };
-        let Some(Item { packet, note }) = next? else { return Ok(Step::Done) };
+        let Poll::Ready(next) = self.reader.station.queue.next(out.waker()) else { return Ok(Step::Wait) };
+        let Item { packet, note } = match next? {
+            Next::Item(item) => item,
+            Next::Barrier(barrier) => return Ok(self.meet(barrier, out)),
+            Next::End => return Ok(Step::Done),
+        };
         if let Some(notes) = &self.notes {
             notes.lock().push_back(note);
         }

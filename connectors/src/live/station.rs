@@ -11,6 +11,7 @@ use arrow::array::RecordBatch;
 use millrun_engine::{Context, Error, Event, IoContext, Origin, Result, micros};
 use tokio::sync::Notify;
 
+use super::positions::Positions;
 use super::queue::{Place, Queue};
 use super::silence::Silence;
 
@@ -24,6 +25,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(1);
 pub(super) struct Station {
     pub context: Context,
     pub queue: Queue,
+    pub positions: Positions,
     pub idle: Option<Duration>,
     /// One timer serves all inputs, so that idle clients cost nothing.
     ticks: Notify,
@@ -40,12 +42,13 @@ pub(super) struct Reader {
 impl Station {
     /// `empty` is the batch that events carry.
     pub fn new(context: &Context, idle: Option<Duration>, empty: RecordBatch) -> Station {
-        let (ticks, stop, abandon) = Default::default();
-        Station { context: context.clone(), queue: Queue::new(context, empty), idle, ticks, stop, abandon }
+        let (positions, ticks, stop, abandon) = Default::default();
+        Station { context: context.clone(), queue: Queue::new(context, empty), positions, idle, ticks, stop, abandon }
     }
 
     /// Runs `read` on a new thread. The queue ends when it does.
-    pub fn start(self, read: impl AsyncFnOnce(&Station) -> Result<()> + Send + 'static) -> Result<Reader> {
+    pub fn start(mut self, read: impl AsyncFnOnce(&Station) -> Result<()> + Send + 'static) -> Result<Reader> {
+        self.positions = Positions::new(&self.context)?;
         let station = Arc::new(self);
         let shared = station.clone();
         let run = move || {
@@ -71,7 +74,7 @@ impl Station {
             () = until(&self.context, || self.context.check_cancelled().is_err()) => Err(Error::Cancelled),
             never = relay_stop => never,
             never = self.keep_time() => never,
-            outcome = read => outcome,
+            outcome = self.positions.checkpoint(read, &self.queue, &self.context) => outcome,
         }
     }
 
