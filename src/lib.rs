@@ -37,6 +37,7 @@ mod read;
 mod records;
 mod select;
 mod sort;
+mod status;
 mod time;
 
 pub use arrow;
@@ -56,4 +57,5 @@ pub use crate::records::{
     Aggregator, Combiner, Datum, Emit, Emitter, Mapper, Outcome, Partitioner, Records, Reducer, Values, key_ranges,
 };
 pub use crate::sort::Sort;
+pub use crate::status::Status;
 pub use crate::time::{EventTime, Window};

@@ -8,7 +8,7 @@ use std::task::Waker;
 use parking_lot::Mutex;
 
 use crate::memory::{self, MIN_MEMORY, MIN_PER_LANE};
-use crate::{Checkpoint, Checkpoints, Clock, Counter, Counters, Error, Pace, Result};
+use crate::{Checkpoint, Checkpoints, Clock, Counter, Counters, Error, Gauges, Pace, Result};
 
 const MAX_THREADS: usize = 1024;
 
@@ -44,6 +44,7 @@ struct Shared {
     checkpoints: OnceLock<Arc<Checkpoints>>,
     counters: Counters,
     expected_bytes: Counter,
+    gauges: Gauges,
     cancelled: AtomicBool,
     stopping: AtomicBool,
     is_stream: AtomicBool,
@@ -74,6 +75,7 @@ impl Context {
             checkpoints: OnceLock::new(),
             counters: Counters::default(),
             expected_bytes: Counter::default(),
+            gauges: Gauges::default(),
             cancelled: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             is_stream: AtomicBool::new(false),
@@ -161,6 +163,11 @@ impl Context {
     /// What the `input bytes` counter will reach, as far as the sources know it.
     pub fn expected_bytes(&self) -> &Counter {
         &self.0.expected_bytes
+    }
+
+    /// What each actor is doing.
+    pub fn gauges(&self) -> &Gauges {
+        &self.0.gauges
     }
 
     /// Ends the job at once, with no output.

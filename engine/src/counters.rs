@@ -23,7 +23,8 @@ pub mod counter {
     pub const LATE_ROWS: &str = "late rows";
     pub const BAD_ROWS: &str = "bad rows";
 
-    pub(super) const ALL: [&str; 11] = [
+    /// All of these.
+    pub const ALL: [&str; 11] = [
         INPUT_BYTES,
         INPUT_ROWS,
         MAP_INPUT,

@@ -26,6 +26,18 @@ pub enum Route {
     Ordered,
 }
 
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Route::Lane => "within each lane",
+            Route::Shuffle => "all to all",
+            Route::Spread => "to each lane in turn",
+            Route::Gather => "all to one",
+            Route::Ordered => "all to one, in order",
+        })
+    }
+}
+
 /// Where a stage's actors run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
@@ -141,14 +153,7 @@ impl fmt::Display for Graph {
             let detail = crate::printable(&stage.detail);
             writeln!(f, "{:>2}. {:<11} x{:<3} {detail}", index + 1, stage.role, operators.len())?;
             if let Some((next, route)) = self.output_of(index) {
-                let how = match route {
-                    Route::Lane => "within each lane",
-                    Route::Shuffle => "all to all",
-                    Route::Spread => "to each lane in turn",
-                    Route::Gather => "all to one",
-                    Route::Ordered => "all to one, in order",
-                };
-                writeln!(f, "      -> {}: {how}", next + 1)?;
+                writeln!(f, "      -> {}: {route}", next + 1)?;
             }
         }
         Ok(())

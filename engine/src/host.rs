@@ -12,7 +12,7 @@ use futures::channel::mpsc::UnboundedSender;
 use crate::job::{Halt, Report};
 use crate::link::Permit;
 use crate::packet::{Message, Watermark};
-use crate::{Error, Operator, Outbox, Packet, Result, Step};
+use crate::{Activity, Error, Operator, Outbox, Packet, Result, Step};
 
 /// A message in a mailbox, with the credit that it holds.
 pub(crate) struct Delivery {
@@ -77,14 +77,14 @@ impl Host {
         }
     }
 
-    /// Works until the actor must wait, has done one piece of work, or has ended.
-    fn advance(&mut self, waker: &Waker) -> Result<Poll<()>> {
+    /// Works until the actor must wait, has done one piece of work, or has ended, and says which.
+    fn advance(&mut self, waker: &Waker) -> Result<Activity> {
         self.outbox.waker.clone_from(waker);
         let mut worked = false;
         loop {
             self.outbox.check_running()?;
             if !self.outbox.deliver(waker) {
-                return Ok(Poll::Pending);
+                return Ok(Activity::Blocked);
             }
             if !self.resuming {
                 if let Some(message) = self.then.take() {
@@ -92,16 +92,16 @@ impl Host {
                     continue;
                 }
                 if self.ending {
-                    return Ok(Poll::Ready(()));
+                    return Ok(Activity::Done);
                 }
             }
             if !self.outbox.has_room(waker) {
-                return Ok(Poll::Pending);
+                return Ok(Activity::Blocked);
             }
             if worked {
                 // The other actors of this lane get their turn.
                 waker.wake_by_ref();
-                return Ok(Poll::Pending);
+                return Ok(Activity::Idle);
             }
             if self.resuming {
                 match self.operator.resume(&mut self.outbox)? {
@@ -109,14 +109,14 @@ impl Host {
                     Step::Done => self.resuming = false,
                     Step::Wait => {
                         self.outbox.deliver(waker);
-                        return Ok(Poll::Pending);
+                        return Ok(Activity::Idle);
                     }
                 }
             } else if let Some(was_batch) = self.take_input()? {
                 self.resuming = true;
                 worked = was_batch;
             } else {
-                return Ok(Poll::Pending);
+                return Ok(Activity::Idle);
             }
         }
     }
@@ -133,7 +133,10 @@ impl Host {
         };
         self.turn = index + 1;
         match message {
-            Message::Batch(packet) => return self.operator.push(packet, &mut self.outbox).map(|()| Some(true)),
+            Message::Batch(packet) => {
+                self.outbox.meter.took(&packet);
+                return self.operator.push(packet, &mut self.outbox).map(|()| Some(true));
+            }
             Message::Passed(sequence) => {
                 self.next_sequence = self.next_sequence.map(|next| next + 1);
                 self.operator.passed(sequence, &mut self.outbox)?;
@@ -221,13 +224,15 @@ impl ActorFuture<Host> for Drive {
         context: &mut actix::Context<Host>,
         task: &mut task::Context<'_>,
     ) -> Poll<()> {
+        host.outbox.meter.enter(Activity::Busy);
         let outcome = catch_unwind(AssertUnwindSafe(|| host.advance(task.waker()))).unwrap_or_else(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
             Err(Error::Panic { actor: host.name.clone(), message: text.unwrap_or("no message").to_string() })
         });
+        host.outbox.meter.enter(*outcome.as_ref().unwrap_or(&Activity::Done));
         let report = match outcome {
-            Ok(Poll::Pending) => return Poll::Pending,
-            Ok(Poll::Ready(())) => Ok(host.outbox.prepared.take()),
+            Ok(Activity::Done) => Ok(host.outbox.prepared.take()),
+            Ok(_) => return Poll::Pending,
             Err(error) => Err(error),
         };
         let failed = report.is_err();

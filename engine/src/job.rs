@@ -129,6 +129,7 @@ fn start(graph: Graph, halt: &Arc<Halt>) -> (UnboundedReceiver<Report>, Vec<(Arb
     let link_count = between_threads.map(|link| link.2.len()).sum();
     let link_bytes = memory::link_bytes(graph.context().memory(), link_count).min(BYTES_BETWEEN_THREADS);
 
+    let meters = graph.context().gauges().wire(&graph);
     let mut inlets: Vec<Vec<usize>> = widths.iter().map(|&width| vec![0; width]).collect();
     let mut outboxes = Vec::new();
     for (stage, &width) in widths.iter().enumerate() {
@@ -136,12 +137,14 @@ fn start(graph: Graph, halt: &Arc<Halt>) -> (UnboundedReceiver<Report>, Vec<(Arb
         let (next, route, pairs) = links(stage).unwrap_or((stage, Route::Lane, Vec::new()));
         for (sender, receiver) in pairs {
             let credit = Credit::new(if route == Route::Lane { 1 } else { BATCHES_BETWEEN_THREADS }, link_bytes);
+            meters[next][receiver].add_inlet(&credit);
             let inlet = inlets[next][receiver];
             inlets[next][receiver] += 1;
             outlets[sender].push(Outlet { receiver: addresses[next][receiver].clone(), inlet, credit });
         }
         let sequenced = is_sequenced(&graph, stage);
-        outboxes.push(outlets.into_iter().map(move |outlets| Outbox::new(route, outlets, sequenced, halt.clone())));
+        let outbox = move |(outlets, meter)| Outbox::new(route, outlets, sequenced, halt.clone(), meter);
+        outboxes.push(outlets.into_iter().zip(meters[stage].clone()).map(outbox));
     }
 
     let (reporter, reports) = mpsc::unbounded();

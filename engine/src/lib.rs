@@ -9,6 +9,7 @@ mod context;
 mod counters;
 mod demand;
 mod error;
+mod gauges;
 mod graph;
 mod host;
 mod job;
@@ -27,6 +28,10 @@ pub use context::{Context, Settings};
 pub use counters::{Counter, Counters, Stats, counter};
 pub use demand::{Comparison, Constraint, Demand, Misfit, Rest, Spelling, Usage};
 pub use error::{BoxError, Error, IoContext, Result};
+pub use gauges::{
+    Activity, ActorReading, Gauges, GraphReading, InputWatermark, MAX_SHOWN_INPUTS, Mailbox, StageReading, Traffic,
+    Watermarks,
+};
 pub use graph::{Graph, Placement, Route, Stage, StageId};
 pub use job::{run, run_then};
 pub use live::{Arrival, Clock, Event, Pace, micros};

@@ -8,6 +8,8 @@ use std::task::Waker;
 
 use parking_lot::Mutex;
 
+use crate::Mailbox;
+
 /// Watermarks and the like are small, but a stalled receiver must not collect them without end.
 const MAX_SIGNALS: usize = 256;
 
@@ -70,6 +72,18 @@ impl Credit {
             state.sender = Some(sender.clone());
         }
         room
+    }
+
+    /// Counts what this link holds into its receiver's `mailbox`.
+    pub fn add_to(&self, mailbox: &mut Mailbox) {
+        let held = self.state.lock().held;
+        mailbox.batches += held.batches;
+        mailbox.bytes += held.bytes;
+        for (held, most) in
+            [(held.batches, self.max_batches), (held.bytes, self.max_bytes), (held.signals, MAX_SIGNALS)]
+        {
+            mailbox.fill = mailbox.fill.max((held as f64 / most.max(1) as f64).min(1.0));
+        }
     }
 }
 

@@ -6,11 +6,12 @@ use std::task::{Poll, Waker};
 
 use actix::Addr;
 
+use crate::gauges::Meter;
 use crate::host::{Delivery, Host};
 use crate::job::Halt;
 use crate::link::{Credit, Load};
 use crate::packet::{Message, Watermark};
-use crate::{Error, Packet, Result, Route, Sink, batch_bytes};
+use crate::{Activity, Error, Packet, Result, Route, Sink, batch_bytes};
 
 /// The sending end of a link.
 pub(crate) struct Outlet {
@@ -30,19 +31,26 @@ pub struct Outbox {
     pending: VecDeque<(usize, Message)>,
     rounds: u64,
     halt: Arc<Halt>,
+    pub(crate) meter: Arc<Meter>,
     pub(crate) waker: Waker,
     pub(crate) prepared: Option<Box<dyn Sink>>,
 }
 
 impl Outbox {
-    pub(crate) fn new(route: Route, outlets: Vec<Outlet>, sequenced: bool, halt: Arc<Halt>) -> Outbox {
+    pub(crate) fn new(
+        route: Route,
+        outlets: Vec<Outlet>,
+        sequenced: bool,
+        halt: Arc<Halt>,
+        meter: Arc<Meter>,
+    ) -> Outbox {
         let waker = Waker::noop().clone();
-        Outbox { route, outlets, sequenced, pending: VecDeque::new(), rounds: 0, halt, waker, prepared: None }
+        Outbox { route, outlets, sequenced, pending: VecDeque::new(), rounds: 0, halt, meter, waker, prepared: None }
     }
 
     /// An outbox that leads nowhere, to run an operator without actors. [`Outbox::take`] gives what it was sent.
     pub fn detached() -> Outbox {
-        Outbox::new(Route::Lane, Vec::new(), false, Arc::default())
+        Outbox::new(Route::Lane, Vec::new(), false, Arc::default(), Arc::default())
     }
 
     /// The packets that have not been delivered, each with the lane that it is for.
@@ -61,6 +69,7 @@ impl Outbox {
 
     /// Sends `packet` to one lane of a [`Route::Shuffle`].
     pub fn send_to(&mut self, lane: usize, packet: Packet) {
+        self.meter.sent(&packet);
         self.pending.push_back((lane, Message::Batch(packet)));
     }
 
@@ -97,6 +106,7 @@ impl Outbox {
         futures::executor::block_on(std::future::poll_fn(|cx| {
             // A failed job drops its actors, which returns their credit and so wakes this thread.
             let delivered = self.deliver(cx.waker());
+            self.meter.enter(if delivered { Activity::Busy } else { Activity::Blocked });
             self.check_running()?;
             if delivered { Poll::Ready(Ok(())) } else { Poll::Pending }
         }))

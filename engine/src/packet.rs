@@ -56,9 +56,18 @@ impl Packet {
 
     /// Undecoded input or encoded output as a batch of one value, without a copy.
     pub fn batch_of_bytes(bytes: impl Into<Bytes>) -> Result<RecordBatch> {
-        let bytes: Bytes = bytes.into();
-        let value = LargeBinaryArray::try_new(OffsetBuffer::from_lengths([bytes.len()]), Buffer::from(bytes), None)?;
+        Packet::batch_of_buffer(Buffer::from(bytes.into()))
+    }
+
+    /// As [`Packet::batch_of_bytes`], for a buffer, which knows what memory it pins.
+    pub fn batch_of_buffer(bytes: Buffer) -> Result<RecordBatch> {
+        let value = LargeBinaryArray::try_new(OffsetBuffer::from_lengths([bytes.len()]), bytes, None)?;
         Ok(RecordBatch::try_new(BYTES.clone(), vec![Arc::new(value)])?)
+    }
+
+    /// The number of bytes, if this is a [`Packet::batch_of_bytes`].
+    pub(crate) fn byte_count(&self) -> Option<usize> {
+        Arc::ptr_eq(self.batch.schema_ref(), &BYTES).then(|| self.batch.column(0).as_binary::<i64>().values().len())
     }
 
     /// The bytes that [`Packet::batch_of_bytes`] wrapped.

@@ -150,6 +150,9 @@ pub struct JobOptions {
     /// Print the actors and their links, and run nothing
     #[arg(long, help_heading = "Seeing")]
     pub explain: bool,
+    /// Serve a live page of the job, and Prometheus metrics at /metrics
+    #[arg(long, value_name = "HOST:PORT", help_heading = "Seeing")]
+    pub status: Option<String>,
 }
 
 impl JobOptions {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use millrun::{Context, Error, Job, Pipeline, Result, counter};
+use millrun::{Context, Error, Job, Pipeline, Result, Status, counter};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
@@ -18,19 +18,25 @@ pub fn run(pipeline: Pipeline, options: &JobOptions) -> Result<()> {
     if options.explain {
         return super::print(job.explain()?.as_bytes());
     }
-    let stats = supervise(job, options.output.is_stdout())?;
+    let stats = supervise(job, options.output.is_stdout(), options.status.as_deref())?;
     if options.stats {
         let _ = write!(std::io::stderr(), "{stats}");
     }
     Ok(())
 }
 
-/// Runs `job` until it ends or a signal interrupts it, with a progress bar if standard error is a terminal.
-pub fn supervise<T: Send + 'static>(job: Job<T>, prints_results: bool) -> Result<T> {
+/// Runs `job` until it ends or a signal interrupts it, with a progress bar if standard error is a terminal, and a
+/// page at the `status` address.
+pub fn supervise<T: Send + 'static>(job: Job<T>, prints_results: bool, status: Option<&str>) -> Result<T> {
     // Catching SIGXFSZ turns a write past the file size limit into an error that names the file.
     let signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGXFSZ]);
     let mut signals = signals.map_err(|cause| Error::Io { place: "catching signals".into(), cause })?;
+    let status = status.map(Status::bind).transpose()?;
+    if let Some(status) = &status {
+        let _ = writeln!(std::io::stderr(), "millrun: status at http://{}/", status.address());
+    }
     let running = job.start()?;
+    status.iter().for_each(|status| status.show(running.context()));
     let context = running.context().clone();
     std::thread::spawn(move || {
         for (earlier, signal) in signals.forever().filter(|&signal| signal != SIGXFSZ).enumerate() {

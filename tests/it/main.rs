@@ -1,4 +1,5 @@
 //! Tests of the library and the command, as users call them. They share one binary, which keeps builds short.
 
 mod common;
+mod status;
 mod wordcount;

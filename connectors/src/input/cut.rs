@@ -1,12 +1,11 @@
 //! Cuts any stream of bytes into chunks that end where records end. It does no I/O.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use arrow::array::{LargeBinaryArray, RecordBatch};
-use arrow::buffer::{Buffer, OffsetBuffer};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::array::RecordBatch;
+use arrow::buffer::Buffer;
 use memchr::{memchr, memchr_iter, memrchr2};
-use millrun_engine::{Error, Origin, Result};
+use millrun_engine::{Error, Origin, Packet, Result};
 
 /// The room in front of a block for the unfinished record of the block before it.
 const HEADROOM: usize = 2 << 10;
@@ -131,12 +130,9 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    /// The bytes as a batch for [`Packet::bytes`](millrun_engine::Packet::bytes), which knows what memory they pin.
+    /// The bytes as a batch for [`Packet::bytes`], which knows what memory they pin.
     pub fn batch(&self) -> Result<RecordBatch> {
-        static SCHEMA: LazyLock<SchemaRef> =
-            LazyLock::new(|| Arc::new(Schema::new(vec![Field::new("bytes", DataType::LargeBinary, false)])));
-        let value = LargeBinaryArray::try_new(OffsetBuffer::from_lengths([self.bytes.len()]), self.bytes.clone(), None);
-        Ok(RecordBatch::try_new(SCHEMA.clone(), vec![Arc::new(value?)])?)
+        Packet::batch_of_buffer(self.bytes.clone())
     }
 }
 

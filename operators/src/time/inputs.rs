@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use millrun_engine::{Arrival, Event, Origin};
+use millrun_engine::{Arrival, Event, InputWatermark, MAX_SHOWN_INPUTS, Origin, Watermarks};
 
 use super::{Disorder, SECOND};
 
@@ -118,6 +118,21 @@ impl Inputs {
     pub fn far_ahead(&self, lead: i64, rows: usize) -> HashSet<usize> {
         let leads = |input: &Input| self.watermark_of(input).saturating_sub(lead) > self.watermark;
         self.open.iter().filter(|(_, input)| input.rows_ahead > rows && leads(input)).map(|(index, _)| *index).collect()
+    }
+
+    /// The watermarks, for whoever watches the job.
+    pub fn shown(&self) -> Watermarks {
+        let known = |time: i64| (time > i64::MIN).then_some(time);
+        let show = |(&index, input): (&usize, &Input)| InputWatermark {
+            index,
+            name: input.name.clone(),
+            time: known(self.watermark_of(input)),
+            is_silent: input.is_silent,
+        };
+        let mut inputs = Vec::from_iter(self.open.iter().map(show));
+        inputs.sort_by_key(|input| (input.is_silent, input.time));
+        inputs.truncate(MAX_SHOWN_INPUTS);
+        Watermarks { job: known(self.watermark), open: self.open.len(), inputs }
     }
 
     /// The input that holds the watermark, if another has got to `next`.

@@ -280,6 +280,9 @@ impl Timekeeper {
                 Trigger::Every(length) | Trigger::Sessions(length) => watermark.saturating_add(length),
             };
             self.context.pace().set_holder(self.inputs.holder(next));
+            if self.context.gauges().is_watched() {
+                self.context.gauges().set_watermarks(self.inputs.shown());
+            }
         }
     }
 }
