@@ -13,6 +13,9 @@ pub(super) fn render(report: Report) -> String {
     let stats = context.counters().stats();
     let counters: Map<_, _> = stats.iter().map(|(name, count)| (printable(name).into(), count.into())).collect();
     let watermarks = context.gauges().watermarks();
+    let checkpoint = report.checkpoint().map(|(last, time)| {
+        json!({ "number": last.number, "time": time.as_millis(), "bytes": last.bytes, "took": last.took.as_secs_f64() })
+    });
     json!({
         "now": millis(context.clock().now()),
         "uptime": report.uptime.as_secs_f64(),
@@ -22,6 +25,8 @@ pub(super) fn render(report: Report) -> String {
         "counters": counters,
         "stages": Vec::from_iter(report.stages.iter().map(stage)),
         "bottleneck": report.bottleneck.map(|(stage, lane)| json!({ "stage": stage + 1, "lane": lane })),
+        "takes_checkpoints": context.checkpoints().is_some(),
+        "checkpoint": checkpoint,
         "watermark": watermarks.job.map(millis),
         "open_inputs": watermarks.open,
         "inputs": Vec::from_iter(watermarks.inputs.iter().map(input)),

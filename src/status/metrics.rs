@@ -83,6 +83,13 @@ impl Families {
         self.gauge("memory_limit_bytes", "The limit beyond which the job spills", Some(context.memory() as f64));
         self.gauge("resident_memory_bytes", "Memory of the process", report.resident_bytes.map(|size| size as f64));
 
+        if let Some((last, time)) = report.checkpoint() {
+            self.gauge("checkpoint_number", "The number of the last checkpoint", Some(last.number as f64));
+            self.gauge("checkpoint_time_seconds", "When it was committed, since 1970", Some(time.as_secs_f64()));
+            self.gauge("checkpoint_duration_seconds", "How long it took", Some(last.took.as_secs_f64()));
+            self.gauge("checkpoint_bytes", "The size of its state", Some(last.bytes as f64));
+        }
+
         let watermarks = context.gauges().watermarks();
         self.gauge("watermark_seconds", "The job's watermark, since 1970", watermarks.job.map(seconds));
         let inputs = watermarks.inputs.iter().filter_map(|input| {

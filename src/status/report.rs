@@ -1,9 +1,9 @@
 //! Turns a job's gauges into what is shown: totals, recent rates, and the bottleneck.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use millrun_engine::{ActorReading, Context, GraphReading, Placement, StageReading};
+use millrun_engine::{ActorReading, Context, GraphReading, LastCheckpoint, Placement, StageReading};
 
 pub(super) const SAMPLE_PERIOD: Duration = Duration::from_millis(500);
 
@@ -76,6 +76,14 @@ impl Watch {
             (stage, rates)
         };
         graph.stages.into_iter().enumerate().map(rate).collect()
+    }
+}
+
+impl Report {
+    /// The newest checkpoint, and when it was committed, as the time since 1970.
+    pub fn checkpoint(&self) -> Option<(LastCheckpoint, Duration)> {
+        let last = self.context.checkpoints()?.last()?;
+        Some((last, last.time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()))
     }
 }
 

@@ -163,6 +163,21 @@ fn the_command_serves_while_it_runs_and_refuses_a_bad_address_before_it_starts()
 }
 
 #[test]
+fn a_stream_shows_its_watermarks_and_the_rows_that_it_set_aside() {
+    let scratch = Scratch::new(&[]);
+    let command = "millrun aggregate - --agg 'count(*)' --time t --time-unit s --window 10s --grace 0s --idle never";
+    let shown = Shown::start(&scratch, command, "t\n100\n200\n100\nsoon\n");
+    let report = report_when(&shown.address, |report| {
+        report["watermark"] == 199_000 && report["counters"]["late rows"] == 1 && report["counters"]["bad rows"] == 1
+    });
+    assert_eq!(report["inputs"][0]["watermark"], 199_000);
+    let metrics = get(&shown.address, "/metrics");
+    let input = format!("millrun_input_watermark_seconds{{input=\"0\",name={}}}", report["inputs"][0]["name"]);
+    assert_eq!([metric(&metrics, "millrun_watermark_seconds"), metric(&metrics, &input)], [199.0; 2]);
+    assert_eq!(metric(&metrics, "millrun_late_rows_total"), 1.0);
+}
+
+#[test]
 #[ignore = "needs chromium on the path"]
 fn a_browser_draws_the_graph_with_names_as_text() {
     let (scratch, status) = (Scratch::new(&[]), Status::bind("127.0.0.1:0").unwrap());
