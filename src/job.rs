@@ -75,6 +75,11 @@ impl Job {
         })
     }
 
+    /// The same job, with a result that is made of its counters.
+    pub(crate) fn giving<T>(self, conclude: impl FnOnce(Stats) -> T + Send + 'static) -> Job<T> {
+        Job { plan: self.plan, conclude: Box::new(conclude), settings: self.settings }
+    }
+
     pub(crate) fn sinking(mut pipeline: Pipeline, sink: Box<dyn Sink>) -> Job {
         let unused = Arc::new(Mutex::new(Some(sink)));
         Job::new(move |planner| {

@@ -28,8 +28,10 @@
 
 mod batches;
 mod group;
+mod hadoop;
 mod job;
 mod lookup;
+mod pipe;
 mod pipeline;
 mod plan;
 mod query;
@@ -48,9 +50,11 @@ pub use millrun_engine::{
 };
 pub use millrun_operators::aggregate::{Accumulator, Aggregate};
 pub use millrun_operators::partition::{FirstLetter, Hash, Partition};
+pub use millrun_operators::process::{Program, TaskCounters};
 
 pub use crate::batches::{BatchMapper, Words};
 pub use crate::group::{Grouped, count};
+pub use crate::hadoop::{Refusal, Streaming};
 pub use crate::job::{Collected, Job, Running};
 pub use crate::pipeline::Pipeline;
 pub use crate::records::{

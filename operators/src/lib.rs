@@ -8,6 +8,7 @@ mod keys;
 pub mod lookup;
 pub mod map;
 pub mod partition;
+pub mod process;
 pub mod sequence;
 pub mod sort;
 mod spill;

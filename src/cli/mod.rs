@@ -4,6 +4,7 @@ mod commands;
 mod options;
 mod run;
 mod schema;
+mod streaming;
 mod time;
 
 use std::io::Write;
@@ -24,6 +25,7 @@ const EXAMPLES: &str = "Examples:
 enum Cli {
     #[command(flatten)]
     Run(Command),
+    Streaming(streaming::Streaming),
     /// Print the shell completions
     Completions {
         /// The shell that they are for
@@ -52,6 +54,7 @@ pub fn main() -> ExitCode {
         Cli::Run(Command::Sort(command)) => command.run(),
         Cli::Run(Command::Map(command)) => command.run(),
         Cli::Run(Command::Schema(command)) => command.run(),
+        Cli::Streaming(command) => return command.run(),
         Cli::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "millrun", &mut script);

@@ -1,5 +1,6 @@
 //! Tests of the library and the command, as users call them. They share one binary, which keeps builds short.
 
 mod common;
+mod hadoop;
 mod status;
 mod wordcount;
