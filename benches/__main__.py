@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benches import agree, groupby, hadoop, live, sort, streams, wordcount
+from benches import agree, groupby, hadoop, hadoop_keys, live, sort, streams, wordcount
 from benches.harness import ROOT, Bench, Options
 from benches.measure import RunError
 
@@ -24,6 +24,7 @@ OTHER_SUITES: dict[str, Suite] = {
     "agree": agree.run,
     "sort-10gb": sort.run_10gb,
     "hadoop-java": hadoop.run_java,
+    "hadoop-keys": hadoop_keys.run,
     "soak": live.run_soak,
 }
 SUITES = DEFAULT_SUITES | OTHER_SUITES
@@ -48,8 +49,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--data", type=absolute, default=ROOT / "target/bench-data", metavar="DIR", help="(target/bench-data)")
     add("--millrun", type=absolute, default=ROOT / "target/release/millrun", metavar="PATH", help="the binary to run")
     add("--no-build", action="store_true", help="skip cargo build")
-    add("--seed", type=int, default=1, metavar="N", help="agree: the seed of tables and queries (1)")
-    add("--queries", type=int, default=300, metavar="N", help="agree: how many queries (300)")
+    add("--seed", type=int, default=1, metavar="N", help="agree, hadoop-keys: the seed (1)")
+    add("--queries", type=int, default=300, metavar="N", help="agree, hadoop-keys: how many jobs (300)")
     add("--seconds", type=float, default=600, metavar="N", help="soak: how long (600)")
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--only-millrun", action="store_true", help="reuse the peers' saved times and answers")
