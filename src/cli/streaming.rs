@@ -33,6 +33,7 @@ Anywhere:
   --threads N           The number of tasks at once [default: all cores]
   --memory SIZE         Spill beyond this, such as 256MiB; the programs' own memory is extra
   --temp-dir DIR        The folder for spill files and tasks' directories
+  --status HOST:PORT    Serve a live page of the job
   --explain             Print the actors and their links, and run nothing
 
 Example:
@@ -57,6 +58,8 @@ struct OwnFlags {
     resources: Resources,
     #[arg(long)]
     explain: bool,
+    #[arg(long)]
+    status: Option<String>,
 }
 
 /// Each of Hadoop's flags with one value, in order. A switch has an empty one.
@@ -83,7 +86,7 @@ impl Streaming {
         if own.explain {
             return job.explain().and_then(|plan| super::print(plan.as_bytes())).map_err(failed);
         }
-        let counters = super::run::supervise(job, false).map_err(failed)?;
+        let counters = super::run::supervise(job, false, own.status.as_deref()).map_err(failed)?;
         let _ = write!(std::io::stderr(), "{counters}");
         Ok(())
     }
@@ -107,7 +110,7 @@ impl Streaming {
             let mut value = || attached.or_else(|| words.next()).ok_or_else(|| usage(format!("{word} needs a value")));
             match name {
                 "explain" => own.push("--explain".into()),
-                "threads" | "memory" | "temp-dir" => own.push(format!("--{name}={}", value()?)),
+                "threads" | "memory" | "temp-dir" | "status" => own.push(format!("--{name}={}", value()?)),
                 "lazyOutput" | "background" | "verbose" | "debug" | "info" | "help" | "h" => flags.push((name, "")),
                 "input" | "file" => {
                     flags.push((name, value()?));
