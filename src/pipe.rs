@@ -23,7 +23,7 @@ pub(crate) const SPOOL_WEIGHT: usize = 1;
 
 impl Pipeline {
     /// Maps rows through a `program`, which reads a line for each, with tabs between the columns. The lines that it
-    /// prints are the new column `line`, in order.
+    /// prints are the new column `line`, in order. The input can't be a stream.
     ///
     /// Each 4 MiB of lines gets a process of its own, and up to four attempts. For a program that is to combine or
     /// reduce, see [`Streaming`](crate::Streaming).
@@ -40,6 +40,9 @@ impl Pipeline {
             let mut spelled = Wants { shows_types: false, ..Wants::everything(wants.demand.misfit) };
             spelled.demand.rest = Rest::Spelled { kinds: false };
             let flow = input(spelled, planner)?;
+            if flow.stream.is_some() {
+                return Err(Error::Usage(format!("{program} can't map a stream: its lines would lose their times")));
+            }
             let stage = Stage::new("splitter", "lines for each process").placed(Placement::Single);
             let splitter = planner.graph.operator(stage.after(flow.stage, flow.gather()), |_| {
                 Ok(MakeTasks { columns: flow.shown_columns(), text: Vec::new(), tasks: 0 })
@@ -91,14 +94,6 @@ impl Operator for MakeTasks {
 
     fn passed(&mut self, _: u64, _: &mut Outbox) -> Result<()> {
         Ok(())
-    }
-
-    fn watermark(&mut self, _: i64, out: &mut Outbox) -> Result<()> {
-        self.end(out)
-    }
-
-    fn barrier(&mut self, _: u64, out: &mut Outbox) -> Result<()> {
-        self.end(out)
     }
 
     fn end(&mut self, out: &mut Outbox) -> Result<()> {
