@@ -5,6 +5,7 @@ mod input;
 mod live;
 mod output;
 pub mod records;
+mod s3;
 mod zlib;
 
 pub use format::{Codec, Format};

@@ -11,7 +11,9 @@ use millrun_engine::{Context, Counter, Error, IoContext, Origin, Result};
 use super::folders::Folders;
 use super::listing::{Found, STDIN};
 use super::pipe::Pipe;
+use super::positioned::Handle;
 use super::transcode::to_utf8;
+use crate::s3::{self, Download};
 use crate::{Codec, Format};
 
 const PACKED_BUFFER_BYTES: u64 = 64 << 10;
@@ -22,6 +24,7 @@ const SMALL_BUFFER_BYTES: u64 = 4 << 10;
 /// Where an entry's bytes are.
 pub(super) enum Store {
     File { size: u64 },
+    Object(Box<Download>),
     Pipe(Arc<Pipe>),
 }
 
@@ -46,18 +49,31 @@ impl Entry {
         encoding: &'static Encoding,
         context: &Context,
     ) -> Entry {
-        let Found { path, size } = found;
+        let Found { path, size, object } = found;
         let name = if path.as_os_str() == STDIN { "standard input".into() } else { path.to_string_lossy().into() };
-        let store = size.map_or_else(|| Store::Pipe(Pipe::new(path.clone(), context)), |size| Store::File { size });
+        let store = match (object, size) {
+            (Some(object), _) => Store::Object(Box::new(Download::new(object, context))),
+            (None, Some(size)) => Store::File { size },
+            (None, None) => Store::Pipe(Pipe::new(path.clone(), context)),
+        };
         Entry { index, name, codec: Codec::of_path(&path), folders: Folders::of(&path), path, store, format, encoding }
     }
 
     /// Its size on disk, unless it is a pipe.
     pub fn size(&self) -> Option<u64> {
-        match self.store {
-            Store::File { size } => Some(size),
+        match &self.store {
+            Store::File { size } => Some(*size),
+            Store::Object(download) => Some(download.size()),
             Store::Pipe(_) => None,
         }
+    }
+
+    /// Opens what is not a pipe, to read by position.
+    pub(super) fn open(&self) -> Result<Arc<Handle>> {
+        Ok(Arc::new(match &self.store {
+            Store::Object(download) => Handle::Object(download.of_ranges(Vec::new()).into()),
+            _ => Handle::File(File::open(&self.path).at(&self.name)?),
+        }))
     }
 
     /// A size of up to `most` for a buffer to read it through, so that a small file takes a small one.
@@ -76,6 +92,7 @@ impl Entry {
     pub fn bytes(&self, counter: Counter, keep: bool) -> Result<Box<dyn Read + Send>> {
         let reader: Box<dyn Read + Send> = match &self.store {
             Store::File { .. } => Box::new(File::open(&self.path).at(&self.name)?),
+            Store::Object(download) => Box::new(download.reader()),
             Store::Pipe(pipe) => Box::new(pipe.reader(keep)),
         };
         let reader = Counted { reader, counter };
@@ -91,7 +108,7 @@ impl Entry {
 
     /// The error for a failed read from [`Entry::bytes`] or [`Entry::text`].
     pub fn read_error(&self, cause: io::Error) -> Error {
-        Codec::read_error(self.codec, &self.name, cause)
+        Codec::read_error(self.codec.filter(|_| !s3::is_failure(&cause)), &self.name, cause)
     }
 }
 

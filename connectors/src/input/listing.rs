@@ -10,15 +10,27 @@ use glob::Pattern;
 use millrun_engine::{Context, Error, IoContext, Result};
 use walkdir::{DirEntry, WalkDir};
 
+use crate::s3;
+
 /// The path that means standard input.
 pub(super) const STDIN: &str = "-";
 
 /// One thing to read.
-#[derive(Debug)]
 pub(super) struct Found {
     pub path: PathBuf,
     /// The size of a regular file. Anything else can be read only once.
     pub size: Option<u64>,
+    pub object: Option<s3::Stored>,
+}
+
+impl Found {
+    fn local(path: PathBuf, size: Option<u64>) -> Found {
+        Found { path, size, object: None }
+    }
+
+    pub fn in_s3(object: s3::Stored) -> Found {
+        Found { path: object.url().into(), size: Some(object.object.size), object: Some(object) }
+    }
 }
 
 /// The files that `paths` name, in the order given; those of one folder or glob are sorted by name.
@@ -29,7 +41,11 @@ pub(super) fn list(paths: &[PathBuf], context: &Context) -> Result<Vec<Found>> {
     let mut found = Vec::new();
     for path in paths {
         if path.as_os_str() == STDIN {
-            found.push(Found { path: path.clone(), size: None });
+            found.push(Found::local(path.clone(), None));
+            continue;
+        }
+        if let Some(location) = s3::Location::parse(path)? {
+            found.extend(s3::list(&location, context)?.into_iter().map(Found::in_s3));
             continue;
         }
         match fs::metadata(path) {
@@ -40,12 +56,25 @@ pub(super) fn list(paths: &[PathBuf], context: &Context) -> Result<Vec<Found>> {
     Ok(found)
 }
 
+/// Fails if `path` is a URL, which must not be taken for a folder called `scheme:`.
+pub(crate) fn refuse_url(path: &Path) -> Result<()> {
+    let text = path.to_string_lossy();
+    let Some((scheme, _)) = text.split_once("://").filter(|(scheme, _)| !scheme.contains('/')) else { return Ok(()) };
+    let advice = match scheme {
+        "hdfs" | "webhdfs" | "viewfs" => {
+            "; mount HDFS with its NFS gateway or fuse-dfs and give the mounted path, \
+             or copy the files with 'hdfs dfs -get' and '-put', or with 'hadoop distcp' to and from S3"
+        }
+        "file" => "; give the plain path",
+        _ => " here",
+    };
+    Err(Error::Usage(format!("{text}: {scheme}:// is not supported{advice}")))
+}
+
 /// What a path that does not exist may still name.
 fn list_missing(path: &Path, cause: io::Error, context: &Context) -> Result<Vec<Found>> {
     let text = path.to_string_lossy();
-    if let Some((scheme, _)) = text.split_once("://").filter(|(scheme, _)| !scheme.contains('/')) {
-        return Err(Error::Usage(format!("{text}: reading from {scheme}:// is not supported")));
-    }
+    refuse_url(path)?;
     if !has_wildcard(&text) {
         return Err(cause).at(text);
     }
@@ -66,7 +95,7 @@ fn list_missing(path: &Path, cause: io::Error, context: &Context) -> Result<Vec<
 
 fn add(path: &Path, metadata: &Metadata, context: &Context, found: &mut Vec<Found>) -> Result<()> {
     if !metadata.is_dir() {
-        found.push(Found { path: path.into(), size: metadata.is_file().then_some(metadata.len()) });
+        found.push(Found::local(path.into(), metadata.is_file().then_some(metadata.len())));
         return Ok(());
     }
     for entry in walk(path) {
@@ -75,7 +104,7 @@ fn add(path: &Path, metadata: &Metadata, context: &Context, found: &mut Vec<Foun
         // A FIFO or device that merely lies in a folder would hang the job.
         if entry.file_type().is_file() {
             let size = fs::metadata(entry.path()).at(entry.path().display())?.len();
-            found.push(Found { path: entry.into_path(), size: Some(size) });
+            found.push(Found::local(entry.into_path(), Some(size)));
         }
     }
     Ok(())
@@ -98,11 +127,11 @@ fn walk(folder: &Path) -> impl Iterator<Item = Result<DirEntry>> {
     })
 }
 
-fn is_hidden(name: &OsStr) -> bool {
+pub(crate) fn is_hidden(name: &OsStr) -> bool {
     matches!(name.as_encoded_bytes().first(), Some(b'_' | b'.'))
 }
 
-fn has_wildcard(text: &str) -> bool {
+pub(crate) fn has_wildcard(text: &str) -> bool {
     text.contains(['*', '?', '['])
 }
 
@@ -174,8 +203,8 @@ mod tests {
         for path in ["missing", "nothing*.txt"] {
             assert!(names(&folder, path).unwrap_err().to_string().contains(path));
         }
-        let error = list(&["hdfs://name/data".into()], &context(1, None)).unwrap_err();
-        assert!(error.to_string().contains("hdfs:// is not supported"));
+        let error = list(&["hdfs://name/data".into()], &context(1, None)).err().unwrap();
+        assert!(error.to_string().contains("hdfs:// is not supported; mount"));
     }
 
     #[cfg(unix)]

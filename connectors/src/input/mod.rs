@@ -42,6 +42,7 @@ use encoding_rs::{Encoding, UTF_8};
 pub(crate) use entry::Entry;
 pub(crate) use feed::{Waiters, interruptible};
 pub use lines::{LINE, line_offsets, split_lines};
+pub(crate) use listing::{has_wildcard, is_hidden, refuse_url};
 use millrun_engine::{Context, Error, Result, counter};
 pub(crate) use plan::block_bytes;
 pub(crate) use transcode::Transcoding;
@@ -51,7 +52,7 @@ use crate::records::{Options, Rejects};
 
 /// What a job reads. It is only a description, and does no I/O.
 ///
-/// A path is a file, a folder, a glob, or `-` for standard input. `tcp://HOST:PORT` connects to a server, and
+/// A path is a file, a folder, a glob, any of those at `s3://BUCKET/`, or `-` for standard input. `tcp://HOST:PORT` connects to a server, and
 /// `listen://HOST:PORT` accepts clients until the job is stopped; either makes it a stream.
 #[derive(Clone, Debug, Default)]
 pub struct Input {
@@ -217,6 +218,7 @@ impl Input {
 
     fn rejects(&self, entries: &[Arc<Entry>], context: &Context) -> Result<Rejects> {
         let Some(path) = &self.bad_rows else { return Ok(Rejects::fail()) };
+        refuse_url(path)?;
         let counter = context.counter(counter::BAD_ROWS);
         // The file is not touched before it is known not to be an input.
         let untouched = Rejects::file_if_needed(path, counter.clone())?;

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,7 +10,6 @@ use millrun_engine::Context;
 use parking_lot::Mutex;
 
 use super::listing::STDIN;
-use super::positioned::read_at;
 
 /// How much of a pipe is kept in memory. The rest goes to a temporary file.
 const KEPT_IN_MEMORY: usize = 2 << 20;
@@ -57,7 +57,7 @@ impl Pipe {
         let left = kept.length.checked_sub(position).filter(|&left| left > 0)?;
         let wanted = left.min(buffer.len() as u64) as usize;
         Some(match (position.checked_sub(kept.head.len() as u64), &kept.rest) {
-            (Some(offset), Some(rest)) => read_at(rest, &mut buffer[..wanted], offset).map_err(|e| self.temp_error(e)),
+            (Some(offset), Some(rest)) => rest.read_at(&mut buffer[..wanted], offset).map_err(|e| self.temp_error(e)),
             _ => (&kept.head[position as usize..]).read(buffer),
         })
     }

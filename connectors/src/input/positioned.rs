@@ -2,9 +2,42 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::s3::Download;
+
+/// An input that is open for reading by position.
+pub(super) enum Handle {
+    File(File),
+    Object(Box<Download>),
+}
+
+impl Handle {
+    pub fn size(&self) -> io::Result<u64> {
+        match self {
+            Handle::File(file) => Ok(file.metadata()?.len()),
+            Handle::Object(download) => Ok(download.size()),
+        }
+    }
+
+    /// A handle through which each of `ranges` is about to be read from front to back. An object fetches them ahead.
+    pub fn expecting(self: &Arc<Self>, ranges: impl IntoIterator<Item = Range<u64>>) -> Arc<Handle> {
+        match &**self {
+            Handle::File(_) => self.clone(),
+            Handle::Object(download) => {
+                Arc::new(Handle::Object(download.of_ranges(ranges.into_iter().collect()).into()))
+            }
+        }
+    }
+}
 
 /// Reads some bytes at `offset`.
-pub(super) fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+pub(super) fn read_at(handle: &Handle, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    let file = match handle {
+        Handle::File(file) => file,
+        Handle::Object(download) => return download.read_at(buffer, offset),
+    };
     #[cfg(unix)]
     return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
     #[cfg(windows)]
@@ -12,11 +45,18 @@ pub(super) fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result
 }
 
 /// Appends exactly the `length` bytes at `offset` to `buffer`.
-pub(super) fn append_at(file: &File, buffer: &mut Vec<u8>, mut offset: u64, length: usize) -> io::Result<()> {
+pub(super) fn append_at(handle: &Handle, buffer: &mut Vec<u8>, mut offset: u64, length: usize) -> io::Result<()> {
     buffer.reserve_exact(length);
     let end = buffer.len() + length;
     while buffer.len() < end {
-        match append_some(file, buffer, offset, end - buffer.len()) {
+        let appended = match handle {
+            Handle::File(file) => append_some(file, buffer, offset, end - buffer.len()),
+            Handle::Object(download) => download.bytes_at(offset, end - buffer.len()).map(|bytes| {
+                buffer.extend_from_slice(&bytes);
+                bytes.len()
+            }),
+        };
+        match appended {
             Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the file is cut off")),
             Ok(count) => offset += count as u64,
             Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
@@ -43,7 +83,7 @@ fn append_some(file: &File, buffer: &mut Vec<u8>, offset: u64, length: usize) ->
 fn append_some(file: &File, buffer: &mut Vec<u8>, offset: u64, length: usize) -> io::Result<usize> {
     let start = buffer.len();
     buffer.resize(start + length, 0);
-    let count = read_at(file, &mut buffer[start..], offset);
+    let count = std::os::unix::fs::FileExt::read_at(file, &mut buffer[start..], offset);
     buffer.truncate(start + count.as_ref().map_or(0, |count| *count));
     count
 }
@@ -56,7 +96,7 @@ mod tests {
     #[test]
     fn appending_gives_the_same_bytes_as_a_plain_read() {
         let folder = Folder::with(&[("a", "0123456789")]);
-        let file = File::open(folder.path("a")).unwrap();
+        let file = Handle::File(File::open(folder.path("a")).unwrap());
         let (mut appended, mut plain) = (b"x".to_vec(), *b"x....");
         append_at(&file, &mut appended, 3, 4).unwrap();
         read_at(&file, &mut plain[1..], 3).unwrap();

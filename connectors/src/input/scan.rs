@@ -1,6 +1,5 @@
 //! Reads a file or pipe in a text format as chunks of whole records.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::iter;
 use std::sync::Arc;
@@ -12,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::cut::{Block, Chunk, Cutter, Framing};
 use super::entry::Entry;
-use super::positioned::{append_at, read_at};
+use super::positioned::{Handle, append_at, read_at};
 use super::source::{Piece, Reading, Split};
 
 /// A turn comes within microseconds, unless the disk is slow or the lane ahead has lost its core.
@@ -48,7 +47,7 @@ impl Scan {
         if entry.codec.is_some() {
             return Ok(Reading::Thread(self.in_sequence()));
         }
-        let file = File::open(&entry.path).at(&entry.name)?;
+        let file = entry.open()?;
         let mut head = [0; 3];
         read_at(&file, &mut head, 0).at(&entry.name)?;
         match Encoding::for_bom(&head).unwrap_or((entry.encoding, 0)) {
@@ -81,10 +80,11 @@ impl Scan {
         }))
     }
 
-    fn in_parallel(self, file: File, text_offset: u64, size: u64) -> Reading {
+    fn in_parallel(self, file: Arc<Handle>, text_offset: u64, size: u64) -> Reading {
         let (start, step) = (text_offset + self.preamble.bytes, self.block_bytes);
         self.byte_counter.add(start as usize);
         let cutter = Mutex::new(Some(self.cutter(text_offset)));
+        let file = file.expecting(iter::once(start..size));
         let shared =
             Arc::new(SharedFile { scan: self, file, size, cutter, turn: start.into(), turned: Condvar::new() });
         Reading::Lanes(Box::new((start..size).step_by(step).map(move |offset| {
@@ -137,7 +137,7 @@ impl Stream {
 /// A file whose blocks the lanes read at the same time, and cut in turn.
 struct SharedFile {
     scan: Scan,
-    file: File,
+    file: Arc<Handle>,
     size: u64,
     /// Gone once a block has failed.
     cutter: Mutex<Option<Cutter>>,

@@ -9,6 +9,7 @@ mod encode;
 mod folder;
 mod frame;
 mod lines;
+mod objects;
 mod parquet;
 mod partition;
 mod parts;
@@ -27,13 +28,14 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use arrow::datatypes::SchemaRef;
-use millrun_engine::{Error, Graph, Placement, Result, Route, Share, Sink, Stage, StageId, counter};
+use millrun_engine::{Context, Error, Graph, Placement, Result, Route, Share, Sink, Stage, StageId, counter};
 
 use self::columnar::{ArrowEncoder, Conformer};
 use self::encode::{Encode, EncodeOperator, Unchanged};
 use self::folder::{FolderSink, PartFiles};
 use self::frame::Layout;
 use self::lines::LineEncoder;
+use self::objects::ObjectSink;
 use self::parquet::ParquetEncoder;
 use self::partition::Partitioner;
 use self::parts::PartNames;
@@ -199,7 +201,7 @@ impl Output {
         let holds_rows = format == Format::Parquet || !keys.is_empty();
         let share = if holds_rows { graph.share(ENCODER_WEIGHT) } else { Share::fixed(0) };
         let placement = if matches!(target, Target::Device(_)) { Placement::Detached } else { Placement::Single };
-        let sink = self.sink(target, layout, results, &share)?;
+        let sink = self.sink(target, layout, results, &share, graph.context())?;
 
         let encoder = || -> Box<dyn Encode> {
             let conformer = || Conformer::new(&schema, format, rolls);
@@ -221,9 +223,19 @@ impl Output {
         Ok(())
     }
 
-    fn sink(&self, target: Target, layout: Layout, results: &Results, share: &Share) -> Result<Box<dyn Sink>> {
+    fn sink(
+        &self,
+        target: Target,
+        layout: Layout,
+        results: &Results,
+        share: &Share,
+        context: &Context,
+    ) -> Result<Box<dyn Sink>> {
         Ok(match target {
             Target::Device(device) => Box::new(DeviceSink::new(device, layout)?),
+            Target::Objects(objects) => {
+                Box::new(ObjectSink::new(objects, self.part_names(results)?, layout, results, context)?)
+            }
             Target::File(_) if results.stream => {
                 return Err(Error::Usage(format!(
                     "{} would appear only when complete, and a stream may never end; \
@@ -233,11 +245,7 @@ impl Output {
             }
             Target::File(file) => Box::new(FileSink::new(file, layout, self.overwrite)?),
             Target::Folder(folder) => {
-                let format = self.resolved_format(results.default_format);
-                let usual_prefix = if results.map_only { "part-m-" } else { "part-r-" };
-                let prefix = self.part_prefix.as_deref().unwrap_or(usual_prefix);
-                let names = PartNames::new(prefix, format, self.checked_codec(format)?);
-                let files = PartFiles::new(&folder, layout, names, results.parts);
+                let files = PartFiles::new(&folder, layout, self.part_names(results)?, results.parts);
                 if results.stream {
                     Box::new(RollingSink::new(folder, files, self.overwrite)?)
                 } else if self.partition_by.is_empty() {
@@ -249,9 +257,15 @@ impl Output {
         })
     }
 
+    fn part_names(&self, results: &Results) -> Result<PartNames> {
+        let format = self.resolved_format(results.default_format);
+        let usual_prefix = if results.map_only { "part-m-" } else { "part-r-" };
+        Ok(PartNames::new(self.part_prefix.as_deref().unwrap_or(usual_prefix), format, self.checked_codec(format)?))
+    }
+
     fn checked_target(&self) -> Result<Target> {
         let mut target = Target::resolve(&self.path, self.kind)?;
-        if !self.partition_by.is_empty() && !matches!(target, Target::Folder(_)) {
+        if !self.partition_by.is_empty() && self.kind != Kind::Folder {
             return Err(Error::Usage("--partition-by writes folders; give -o a folder".into()));
         }
         if let Some(prefix) = &self.part_prefix {
@@ -260,6 +274,11 @@ impl Output {
         self.checked_codec(self.resolved_format(Format::Text))?;
         match &mut target {
             Target::Device(_) => {}
+            Target::Objects(objects) => {
+                objects.own_prefix.clone_from(&self.part_prefix);
+                (objects.overwrite, objects.empty_parts) = (self.overwrite, !self.lazy && self.partition_by.is_empty());
+                objects.check()?;
+            }
             Target::File(file) => file.check(self.overwrite)?,
             Target::Folder(folder) => {
                 folder.own_prefix.clone_from(&self.part_prefix);

@@ -45,7 +45,7 @@ pub(super) fn check_prefix(prefix: &str) -> Result<()> {
 }
 
 /// Whether a job could have written a file of this name. `part-1.txt` and `part-00000.bak` are someone's own.
-fn is_part(name: &str, own_prefix: Option<&str>) -> bool {
+pub(super) fn is_part(name: &str, own_prefix: Option<&str>) -> bool {
     // Hadoop keeps a checksum beside each file.
     let name = name.strip_prefix('.').and_then(|name| name.strip_suffix(".crc")).unwrap_or(name);
     let is_numbered = |rest: &str| {

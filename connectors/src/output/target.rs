@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 
 use millrun_engine::{Error, IoContext, Result, printable};
 
+use super::objects::ObjectTarget;
 use super::parts::{self, Contents, REJECTED, SUCCESS};
 use super::single::Device;
 use super::staging;
-use crate::{Codec, Format};
+use crate::input::refuse_url;
+use crate::{Codec, Format, s3};
 
 /// As many symbolic links as Linux follows.
 const MOST_LINKS: usize = 40;
@@ -39,6 +41,7 @@ pub(super) enum Target {
     Device(Device),
     File(FileTarget),
     Folder(FolderTarget),
+    Objects(ObjectTarget),
 }
 
 /// A path as the user gave it, for messages, and the absolute one at the end of its symbolic links.
@@ -63,6 +66,10 @@ impl Target {
         if path.as_os_str().is_empty() {
             return Err(Error::Usage("the output's path is empty".into()));
         }
+        if let Some(location) = s3::Location::parse(path)? {
+            return Ok(Target::Objects(ObjectTarget::new(location, kind == Kind::Folder)?));
+        }
+        refuse_url(path)?;
         let mut real: PathBuf = std::path::absolute(path).at(path.display())?.components().collect();
         for _ in 0..MOST_LINKS {
             let is_descriptor = ["/dev/fd", "/proc/self/fd"].iter().any(|all| real.parent() == Some(Path::new(all)));
@@ -114,6 +121,13 @@ impl Place {
         self.refusal("already exists; --overwrite replaces it")
     }
 
+    pub fn holds_foreign(&self, name: &str) -> Error {
+        self.refusal(&format!(
+            "folder holds {}, which is not a job's part, so not even --overwrite replaces it; choose another folder",
+            printable(name)
+        ))
+    }
+
     fn refusal(&self, reason: &str) -> Error {
         Error::Io {
             place: self.given.display().to_string(),
@@ -137,10 +151,7 @@ impl FolderTarget {
         }
         match parts::contents(real, self.own_prefix.as_deref()).at(given.display())? {
             Contents::Parts if !overwrite => Err(self.place.taken()),
-            Contents::Foreign(name) => Err(self.place.refusal(&format!(
-                "folder holds {}, which is not a job's part, so not even --overwrite replaces it; choose another folder",
-                printable(&name.to_string_lossy())
-            ))),
+            Contents::Foreign(name) => Err(self.place.holds_foreign(&name.to_string_lossy())),
             contents => Ok(contents),
         }
     }

@@ -1,7 +1,6 @@
 //! Arrow IPC, in its file and stream forms. Of each record batch, only the buffers of wanted columns are read.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::iter;
 use std::sync::Arc;
 
@@ -12,7 +11,7 @@ use arrow::ipc::convert::try_fb_to_schema;
 use arrow::ipc::reader::{read_dictionary, read_footer_length, read_record_batch};
 use arrow::ipc::{self, MetadataVersion, root_as_footer, root_as_message};
 
-use super::super::positioned::append_at;
+use super::super::positioned::{Handle, append_at};
 use super::{Batches, Decoded, Portion, Portions, Request, check_unchanged};
 
 const MAGIC: &[u8] = b"ARROW1";
@@ -27,7 +26,7 @@ const CUT_OFF: &str = "the file is cut off, or is not Arrow";
 
 #[derive(Clone)]
 struct Stored {
-    file: Arc<File>,
+    file: Arc<Handle>,
     size: u64,
 }
 
@@ -122,11 +121,11 @@ fn convert(schema: Option<ipc::Schema<'_>>) -> Decoded<Schema> {
     Ok(try_fb_to_schema(schema)?)
 }
 
-pub(super) fn schema(file: Arc<File>, size: u64) -> Decoded<Schema> {
+pub(super) fn schema(file: Arc<Handle>, size: u64) -> Decoded<Schema> {
     Ok(Stored { file, size }.contents()?.0)
 }
 
-pub(super) fn portions(file: Arc<File>, size: u64, planned: &Schema, request: Request) -> Decoded<Portions> {
+pub(super) fn portions(file: Arc<Handle>, size: u64, planned: &Schema, request: Request) -> Decoded<Portions> {
     let stored = Stored { file, size };
     let (schema, messages) = stored.clone().contents()?;
     check_unchanged(&schema, planned)?;

@@ -6,7 +6,6 @@ mod parquet;
 pub(super) mod tests;
 mod types;
 
-use std::fs::File;
 use std::io::{Read, Write};
 use std::iter;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -20,6 +19,7 @@ pub(super) use types::widen;
 
 use super::entry::Entry;
 use super::feed::interruptible;
+use super::positioned::{Handle, read_at};
 use super::source::{Reading, Split};
 use crate::Format;
 
@@ -71,7 +71,7 @@ impl Request {
 pub(super) struct Columnar {
     entry: Arc<Entry>,
     /// The unpacked copy of what can't be read by position.
-    copy: Option<Arc<File>>,
+    copy: Option<Arc<Handle>>,
     /// Its columns, with the types that actors use.
     pub schema: Schema,
 }
@@ -87,12 +87,12 @@ impl Columnar {
         Ok(columnar)
     }
 
-    fn file(&self) -> Result<(Arc<File>, u64)> {
+    fn file(&self) -> Result<(Arc<Handle>, u64)> {
         let file = match &self.copy {
             Some(copy) => copy.clone(),
-            None => Arc::new(File::open(&self.entry.path).at(&self.entry.name)?),
+            None => self.entry.open()?,
         };
-        let size = file.metadata().at(&self.entry.name)?.len();
+        let size = file.size().at(&self.entry.name)?;
         Ok((file, size))
     }
 
@@ -152,10 +152,10 @@ fn guard<T>(entry: &Entry, decode: impl FnOnce() -> Decoded<T>) -> Result<T> {
 /// A name such as `a.parquet.gz` often tells only how the pages within are compressed.
 fn is_bare_parquet(entry: &Entry) -> bool {
     let mut magic = [0; 4];
-    File::open(&entry.path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *b"PAR1"
+    entry.open().is_ok_and(|file| read_at(&file, &mut magic, 0).is_ok()) && magic == *b"PAR1"
 }
 
-fn copy(entry: &Arc<Entry>, context: &Context) -> Result<Arc<File>> {
+fn copy(entry: &Arc<Entry>, context: &Context) -> Result<Arc<Handle>> {
     let (entry, job) = (entry.clone(), context.clone());
     interruptible(context, move || {
         let (mut reader, mut copy) = (entry.bytes(Counter::default(), false)?, job.temp_file()?);
@@ -163,7 +163,7 @@ fn copy(entry: &Arc<Entry>, context: &Context) -> Result<Arc<File>> {
         loop {
             job.check_cancelled()?;
             match reader.read(&mut buffer).map_err(|cause| entry.read_error(cause))? {
-                0 => return Ok(Arc::new(copy)),
+                0 => return Ok(Arc::new(Handle::File(copy))),
                 count => copy.write_all(&buffer[..count]).map_err(|cause| job.temp_error(cause))?,
             }
         }

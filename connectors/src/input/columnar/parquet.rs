@@ -1,6 +1,5 @@
 //! Parquet: row groups are read a page at a time, and skipped when their statistics rule them out.
 
-use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::iter;
 use std::ops::Range;
@@ -18,7 +17,7 @@ use parquet::errors::ParquetError;
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 use parquet::file::reader::{ChunkReader, Length};
 
-use super::super::positioned::{append_at, read_at};
+use super::super::positioned::{Handle, append_at, read_at};
 use super::super::prune::may_match;
 use super::{Batches, Decoded, Portion, Portions, Request, check_unchanged};
 
@@ -36,7 +35,7 @@ const VALUE_BYTES: usize = 16;
 
 #[derive(Clone)]
 struct Positioned {
-    file: Arc<File>,
+    file: Arc<Handle>,
     size: u64,
     offset: u64,
 }
@@ -110,11 +109,11 @@ fn leaves(footer: &ArrowReaderMetadata, index: usize) -> impl Iterator<Item = us
     (0..schema.num_columns()).filter(move |&leaf| schema.get_column_root_idx(leaf) == index)
 }
 
-pub(super) fn schema(file: Arc<File>, size: u64) -> Decoded<Schema> {
+pub(super) fn schema(file: Arc<Handle>, size: u64) -> Decoded<Schema> {
     Ok(footer(&Positioned { file, size, offset: 0 })?.schema().as_ref().clone())
 }
 
-pub(super) fn portions(file: Arc<File>, size: u64, planned: &Schema, request: Request) -> Decoded<Portions> {
+pub(super) fn portions(file: Arc<Handle>, size: u64, planned: &Schema, request: Request) -> Decoded<Portions> {
     let file = Positioned { file, size, offset: 0 };
     let footer = footer(&file)?;
     check_unchanged(footer.schema(), planned)?;
@@ -187,7 +186,7 @@ impl Reader {
                 false => data_type.clone(),
             }
         })?;
-        let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(self.file.clone(), footer)
+        let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(self.file_for(group), footer)
             .with_row_groups(vec![index])
             .with_projection(self.mask.clone())
             .with_batch_size(self.request.batch_rows(self.row_bytes(group)));
@@ -204,6 +203,13 @@ impl Reader {
             Some(Err(cause)) => Some(Err(cause.into())),
             None => (left > 0).then(|| Err(miscounted())),
         })))
+    }
+
+    /// The file, told which of its bytes are wanted for `group`.
+    fn file_for(&self, group: &RowGroupMetaData) -> Positioned {
+        let chunks = group.columns().iter().enumerate().filter(|(leaf, _)| self.mask.leaf_included(*leaf));
+        let ranges = chunks.map(|(_, chunk)| chunk.byte_range()).map(|(start, length)| start..start + length);
+        Positioned { file: self.file.file.expecting(ranges), ..self.file.clone() }
     }
 
     /// The decoder would drop the months of an interval in silence.
