@@ -136,7 +136,15 @@ impl Grouping {
         };
         let flow = reduce.fold(Flow { plain, ..flow }, &fold, planner)?;
         let flow = self.plan_results(flow, &query, Some(reduce), wants.row_groups, planner)?;
-        reduce.pass_time_on(reduce.concluded(flow, query.keys.len()), planner)
+        let mut flow = reduce.concluded(flow, query.keys.len());
+        if let Some(limit) = self.limit {
+            let first = query.order.first().zip(query.outputs.first());
+            flow.limit_totals(
+                limit,
+                first.is_some_and(|(key, total)| key.expr == total.expr && key.options.descending),
+            );
+        }
+        reduce.pass_time_on(flow, planner)
     }
 
     fn plan_results(

@@ -51,6 +51,7 @@ pub use millrun_engine::{
 pub use millrun_operators::aggregate::{Accumulator, Aggregate};
 pub use millrun_operators::partition::{FirstLetter, Hash, Partition};
 pub use millrun_operators::process::{Program, TaskCounters};
+pub use millrun_operators::time::WindowState;
 
 pub use crate::batches::{BatchMapper, Words};
 pub use crate::group::{Grouped, count};
@@ -58,8 +59,9 @@ pub use crate::hadoop::{Refusal, Streaming};
 pub use crate::job::{Collected, Job, Running};
 pub use crate::pipeline::Pipeline;
 pub use crate::records::{
-    Aggregator, Combiner, Datum, Emit, Emitter, Mapper, Outcome, Partitioner, Records, Reducer, Values, key_ranges,
+    Aggregator, Combiner, Datum, Emit, Emitter, Mapper, Outcome, Partitioner, Records, Reducer, Values, WindowSpan,
+    key_ranges,
 };
 pub use crate::sort::Sort;
 pub use crate::status::Status;
-pub use crate::time::{EventTime, Window};
+pub use crate::time::{EventTime, ResultStream, Window};

@@ -109,6 +109,8 @@ pub(crate) struct Planner {
     /// What to call once the job's actors have ended.
     pub cleanups: Vec<Box<dyn FnOnce() -> Result<()> + Send>>,
     pub ahead: Ahead,
+    /// Whether the plan is made only to learn its columns.
+    pub only_names: bool,
     /// Where a stream's bad rows go by default, if not to standard error.
     pub rejects_folder: Option<std::path::PathBuf>,
 }
@@ -122,6 +124,7 @@ impl Planner {
             branches: 0,
             cleanups: Vec::new(),
             ahead: Ahead::default(),
+            only_names: false,
             rejects_folder: None,
         }
     }
@@ -135,6 +138,7 @@ impl Planner {
         let mut trial = Planner {
             inputs_met: self.inputs_met,
             ahead: self.ahead,
+            only_names: true,
             rejects_folder: self.rejects_folder.clone(),
             ..Planner::new(&self.context(), std::mem::take(&mut self.inputs))
         };

@@ -9,8 +9,7 @@ use crate::time;
 pub(crate) fn plan(input: &Input, wants: Wants, planner: &mut Planner) -> Result<Flow> {
     let is_stream = input.is_stream();
     if is_stream {
-        planner.ahead.check_stream()?;
-        planner.context().note_stream();
+        planner.expect_stream()?;
     }
     if planner.inputs_met == planner.inputs.len() {
         let input = planner.rejects_folder.iter().fold(input.clone().idle(planner.ahead.idle()), Input::rejects_folder);
@@ -56,9 +55,10 @@ fn narrow(wants: &Wants, format: Format) -> Demand {
     Demand { rest: Rest::Dropped, ..demand }
 }
 
-/// Whether all that can still happen is that integers turn out to be floats, where that does no harm.
+/// Whether all that can still happen is that integers turn out to be floats, where that does no harm; or else whether
+/// the end of the input may never come.
 fn may_widen(dataset: &mut Dataset, demand: &Demand, wants: &Wants) -> Result<bool> {
     let mut others = demand.clone();
     others.columns.retain(|(_, usage)| *usage != Usage::Number);
-    Ok((dataset.is_pipe() || !wants.shows_types) && dataset.is_settled(&others)?)
+    Ok((dataset.is_pipe() || !wants.shows_types) && dataset.is_settled(&others)? || dataset.trickles()?)
 }

@@ -54,10 +54,9 @@ impl Sort {
     }
 
     pub(crate) fn plan(&self, input: &mut Plan, wants: Wants, planner: &mut Planner) -> Result<Flow> {
-        let outer = planner.ahead.needs_end.replace("a sort");
-        let flow = self.plan_bounded(input, wants, planner);
-        planner.ahead.needs_end = outer;
-        flow
+        let reason = "a sort needs the end of its input, and a stream may be endless; sort the folder that the stream \
+                      was written to, or order each window with aggregate --window --order-by";
+        planner.bounded(reason, |planner| self.plan_bounded(input, wants, planner))
     }
 
     fn plan_bounded(&self, input: &mut Plan, mut wants: Wants, planner: &mut Planner) -> Result<Flow> {

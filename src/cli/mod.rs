@@ -4,6 +4,7 @@ mod commands;
 mod options;
 mod run;
 mod schema;
+mod stream_status;
 mod streaming;
 mod time;
 

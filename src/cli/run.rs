@@ -10,6 +10,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use super::options::JobOptions;
+use super::stream_status::StreamStatus;
 
 const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
 
@@ -46,15 +47,19 @@ pub fn supervise<T: Send + 'static>(job: Job<T>, prints_results: bool, status: O
             }
         }
     });
-    if !std::io::stderr().is_terminal() {
-        return running.wait();
-    }
+    let has_terminal = std::io::stderr().is_terminal();
     let (context, (ended, end)) = (running.context().clone(), channel::<()>());
     let shares_screen = prints_results && std::io::stdout().is_terminal();
     std::thread::scope(|scope| {
         scope.spawn(move || {
-            let mut bar = None;
+            let (mut bar, mut stream) = (None, StreamStatus::new(has_terminal && !shares_screen));
             while end.recv_timeout(PROGRESS_PERIOD) == Err(RecvTimeoutError::Timeout) {
+                if context.is_stream() {
+                    stream.update(&context);
+                }
+                if context.is_stream() || !has_terminal {
+                    continue;
+                }
                 let (read, expected) = (context.counter(counter::INPUT_BYTES).get(), context.expected_bytes().get());
                 // The bar makes way before results can reach the same screen.
                 if shares_screen

@@ -1,7 +1,5 @@
 //! Between tables and records, and several flows of records into one.
 
-use std::sync::Arc;
-
 use arrow::array::Array;
 use arrow::datatypes::{FieldRef, Schema};
 use millrun_engine::{Demand, Error, Operator, Outbox, Packet, Result, Route, Stage, TEXT};
@@ -12,6 +10,7 @@ use super::aggregator::{cast_to, usage_of};
 use super::datum::{Datum, columns_of};
 use super::emitter::record_schema;
 use crate::plan::{Flow, Plan, Planner, Wants};
+use crate::time::carried;
 
 /// The bits of a sequence number below those that tell the branch of a union.
 const BRANCH_SHIFT: u32 = 26;
@@ -44,7 +43,8 @@ pub(super) fn to_records<K: Datum, V: Datum>(
         items.extend(named);
     }
     let flow = input(wants, planner)?;
-    let (mut project, schema) = (Project::new(items.into_iter().map(Item::One).collect()), record_schema::<K, V>());
+    let (width, schema) = (items.len(), carried::after(&record_schema::<K, V>(), &flow.schema));
+    let mut project = Project::new(items.into_iter().map(Item::One).chain(carried::items(&flow.schema)).collect());
     let selected = project.schema(&flow.schema)?;
     if flow.whole_lines
         && selected.fields() == flow.schema.fields()
@@ -53,26 +53,28 @@ pub(super) fn to_records<K: Datum, V: Datum>(
     {
         return Ok(Flow { schema, ..flow });
     }
-    planner.map(Flow { plain: true, ..flow }, "records", schema.clone(), move |packet| {
-        let batch = project.apply(&packet.batch)?;
-        if let Some(at) = batch.columns().iter().position(|column| column.logical_null_count() > 0) {
+    planner.compute(Flow { plain: true, ..flow }, "records", schema.clone(), move |batch| {
+        let batch = project.apply(batch)?;
+        let (record, carried) = batch.columns().split_at(width);
+        if let Some(at) = record.iter().position(|column| column.logical_null_count() > 0) {
             let name = batch.schema_ref().field(at).name();
             return Err(Error::Data(format!(
                 "'{name}' has a null, which a record can't hold; filter it, or use coalesce"
             )));
         }
-        make_batch(schema.clone(), cast_to::<(K, V)>(batch.columns())?, batch.num_rows())
+        make_batch(schema.clone(), [&cast_to::<(K, V)>(record)?, carried].concat(), batch.num_rows())
     })
 }
 
 /// Gives the columns of `flow` these names.
 pub(super) fn rename(flow: Flow, names: &[String], planner: &mut Planner) -> Result<Flow> {
-    let count = flow.schema.fields().len();
+    let count = flow.shown_columns().len();
     if names.len() != count {
         return Err(Error::Usage(format!("the records have {count} columns, but {} names were given", names.len())));
     }
     let rename = |(field, name): (&FieldRef, &String)| field.as_ref().clone().with_name(name);
-    let schema = Arc::new(Schema::new(flow.schema.fields().iter().zip(names).map(rename).collect::<Vec<_>>()));
+    let named = Schema::new(flow.schema.fields().iter().zip(names).map(rename).collect::<Vec<_>>());
+    let schema = carried::after(&named, &flow.schema);
     planner.map(Flow { plain: false, ..flow }, "names", schema.clone(), move |packet| {
         make_batch(schema.clone(), packet.batch.columns().to_vec(), packet.batch.num_rows())
     })
@@ -81,12 +83,16 @@ pub(super) fn rename(flow: Flow, names: &[String], planner: &mut Planner) -> Res
 /// Plans both `inputs`, into one flow.
 pub(super) fn union(inputs: [&mut Plan; 2], wants: &Wants, planner: &mut Planner) -> Result<Flow> {
     let [first, second] = inputs.map(|input| {
-        let flow = input(wants_of_records(wants), planner)?;
+        let reason = "a union can't take a stream; give one Input all the addresses instead";
+        let flow = planner.bounded(reason, |planner| input(wants_of_records(wants), planner))?;
         let branch = planner.branches;
         planner.branches += 1;
         planner.then(flow, Stage::new("map", format!("branch {}", branch + 1)), |_| Ok(Branch(branch)))
     });
     let (first, second) = (first?, second?);
+    if first.schema.fields().len() != second.schema.fields().len() {
+        return Err(Error::Usage("both sides of a union must have an event time or a window, or neither".into()));
+    }
     let stage = Stage::new("map", "union").after(first.stage, Route::Lane).after(second.stage, Route::Lane);
     let stage = planner.graph.operator(stage, |_| Ok(Branch(0)))?;
     Ok(Flow { stage, ordered: false, row_groups: false, parts: 1, ..first })

@@ -8,9 +8,11 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 use millrun_connectors::line_offsets;
 use millrun_engine::{BoxError, Context, Counter, Error, Packet, Result};
 use millrun_operators::BATCH_ROWS;
-use millrun_operators::batch::make_batch;
+use millrun_operators::batch::{make_batch, take_rows};
 
 use super::datum::{Datum, Emit, columns_of};
+use super::windows::WindowSpan;
+use crate::time::carried::with_fields;
 
 const BATCH_BYTES: usize = 1 << 20;
 
@@ -59,8 +61,30 @@ pub struct Emitter<'a, K: Datum, V: Datum> {
     pub(super) part: usize,
     pub(super) input: Option<&'a Packet>,
     pub(super) input_is_lines: bool,
-    pub(super) input_row: usize,
+    input_row: usize,
     offsets: OnceCell<Vec<u64>>,
+    carry: Option<Carry>,
+}
+
+/// Gives each record the carried columns of the row that it was made from.
+struct Carry {
+    columns: RecordBatch,
+    /// The row that is being mapped or reduced.
+    row: usize,
+    /// The row of each record so far, but for those of that row.
+    sources: Vec<u32>,
+}
+
+impl Carry {
+    fn append_to(&mut self, records: RecordBatch) -> Result<RecordBatch> {
+        self.sources.resize(records.num_rows(), self.row as u32);
+        if self.columns.num_rows() == 0 && records.num_rows() > 0 {
+            return Err(Error::Usage("in a job with windows, a mapper's setup and cleanup can't emit records".into()));
+        }
+        let carried = take_rows(&self.columns, std::mem::take(&mut self.sources))?;
+        let schema = with_fields(records.schema_ref(), carried.schema_ref().fields());
+        make_batch(schema, [records.columns(), carried.columns()].concat(), records.num_rows())
+    }
 }
 
 impl<'a, K: Datum, V: Datum> Emitter<'a, K, V> {
@@ -79,6 +103,7 @@ impl<'a, K: Datum, V: Datum> Emitter<'a, K, V> {
             input_is_lines: false,
             input_row: 0,
             offsets: OnceCell::new(),
+            carry: None,
         }
     }
 
@@ -127,6 +152,26 @@ impl<'a, K: Datum, V: Datum> Emitter<'a, K, V> {
         self.part
     }
 
+    /// In a reducer of [windows](crate::Records::window), the one that it is called for. Later mappers see it too.
+    pub fn window(&self) -> Option<WindowSpan> {
+        let carry = self.carry.as_ref().filter(|carry| carry.row < carry.columns.num_rows())?;
+        WindowSpan::of(&carry.columns, carry.row)
+    }
+
+    /// Gives the records from now on the carried `columns`, if there are any, of `row`. None may wait to be sent.
+    pub(super) fn carry(&mut self, columns: RecordBatch, row: usize) {
+        self.carry = (columns.num_columns() > 0).then(|| Carry { columns, row, sources: Vec::new() });
+    }
+
+    /// Says which row the records from now on are made from.
+    #[inline]
+    pub(super) fn move_to(&mut self, row: usize) {
+        self.input_row = row;
+        if let Some(carry) = &mut self.carry {
+            carry.sources.resize(self.rows, std::mem::replace(&mut carry.row, row) as u32);
+        }
+    }
+
     #[cold]
     fn send_batch(&mut self) {
         let mut columns = Vec::new();
@@ -134,7 +179,11 @@ impl<'a, K: Datum, V: Datum> Emitter<'a, K, V> {
         let rows = std::mem::take(&mut self.rows);
         self.bytes = 0;
         if self.failure.is_none() {
-            self.failure = make_batch(self.schema.clone(), columns, rows).and_then(&mut self.send).err();
+            let mut records = make_batch(self.schema.clone(), columns, rows);
+            if let Some(carry) = &mut self.carry {
+                records = records.and_then(|records| carry.append_to(records));
+            }
+            self.failure = records.and_then(&mut self.send).err();
         }
     }
 

@@ -3,11 +3,13 @@
 use std::cell::Cell;
 use std::marker::PhantomData;
 
+use arrow::array::RecordBatch;
 use millrun_engine::{BoxError, Context, Operator, Outbox, Packet, Result, Stage, Step, counter};
 
 use super::datum::Datum;
 use super::emitter::{Emitter, Outcome, record_schema};
 use crate::plan::{Flow, Planner};
+use crate::time::carried;
 
 /// Turns each record into any number of others. Every lane gets a clone, for which it calls `setup`, then `map`, then
 /// `cleanup`. It runs on a lane's thread, which other actors share, so it should not wait for anything.
@@ -68,15 +70,27 @@ where
 
 /// `is_lines` says that the batches are lines just as they were read, so that their offsets can be found.
 pub(super) fn plan<M: Mapper>(mapper: &M, flow: Flow, is_lines: bool, planner: &mut Planner) -> Result<Flow> {
-    let (schema, context) = (record_schema::<M::Key, M::Value>(), planner.context());
+    let (schema, context) = (carried::after(&record_schema::<M::Key, M::Value>(), &flow.schema), planner.context());
+    let (empty, carried) = (RecordBatch::new_empty(flow.schema.clone()), carried::columns(&flow.schema));
     planner.then(Flow { schema, plain: true, row_groups: false, ..flow }, Stage::new("map", "records"), |_| {
-        Ok(MapRecords { mapper: mapper.clone(), context: context.clone(), is_lines, is_set_up: false, input: None })
+        Ok(MapRecords {
+            mapper: mapper.clone(),
+            context: context.clone(),
+            empty: empty.clone(),
+            carried: carried.clone(),
+            is_lines,
+            is_set_up: false,
+            input: None,
+        })
     })
 }
 
 struct MapRecords<M> {
     mapper: M,
     context: Context,
+    /// No rows of the input, and which of its columns are carried.
+    empty: RecordBatch,
+    carried: Vec<usize>,
     is_lines: bool,
     is_set_up: bool,
     /// The packet that is being mapped, and its next row.
@@ -92,7 +106,7 @@ impl<M: Mapper> MapRecords<M> {
         work: impl FnOnce(&mut M, &mut Emitter<M::Key, M::Value>, &Cell<bool>) -> Result<()>,
     ) -> Result<()> {
         let (has_sent, output_rows) = (Cell::new(false), self.context.counter(counter::MAP_OUTPUT));
-        let mut send = |batch: arrow::array::RecordBatch| {
+        let mut send = |batch: RecordBatch| {
             has_sent.set(true);
             output_rows.add(batch.num_rows());
             out.send(packet.with(batch));
@@ -100,8 +114,13 @@ impl<M: Mapper> MapRecords<M> {
         };
         let mut emitter = Emitter::new(&self.context, &mut send);
         if !std::mem::replace(&mut self.is_set_up, true) {
+            emitter.carry(self.empty.project(&self.carried)?, 0);
             self.mapper.setup(&mut emitter)?;
+            if !self.carried.is_empty() {
+                emitter.flush()?;
+            }
         }
+        emitter.carry(packet.batch.project(&self.carried)?, 0);
         (emitter.input, emitter.input_is_lines) = (Some(packet), self.is_lines && packet.origin.is_some());
         work(&mut self.mapper, &mut emitter, &has_sent)?;
         emitter.flush()
@@ -120,7 +139,7 @@ impl<M: Mapper> Operator for MapRecords<M> {
         let (records, rows) = (M::Input::reader(&mut packet.batch.columns().iter())?, packet.batch.num_rows());
         self.with_emitter(&packet, out, |mapper, emitter, has_sent| {
             while row < rows && !has_sent.get() {
-                emitter.input_row = row;
+                emitter.move_to(row);
                 mapper.map(M::Input::read(&records, row), emitter)?;
                 row += 1;
             }
@@ -131,8 +150,7 @@ impl<M: Mapper> Operator for MapRecords<M> {
     }
 
     fn end(&mut self, out: &mut Outbox) -> Result<()> {
-        let empty = arrow::array::RecordBatch::new_empty(record_schema::<(), ()>());
-        let last = Packet { sequence: Packet::LAST, ..Packet::new(empty) };
+        let last = Packet { sequence: Packet::LAST, ..Packet::new(self.empty.clone()) };
         self.with_emitter(&last, out, |mapper, emitter, _| Ok(mapper.cleanup(emitter)?))
     }
 }

@@ -8,6 +8,8 @@ mod mapper;
 mod partitioner;
 mod reducer;
 mod shuffle;
+mod timed;
+mod windows;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -31,6 +33,7 @@ use self::partitioner::ByRecord;
 pub use self::partitioner::{Partitioner, key_ranges};
 pub use self::reducer::{Reducer, Values};
 use self::shuffle::{DerivedKey, Shuffle};
+pub use self::windows::WindowSpan;
 use crate::plan::Wants;
 use crate::{Collected, Job, Pipeline};
 
@@ -99,7 +102,10 @@ impl<K: Datum, V: Datum> Records<K, V> {
             let columns = to_columns(records.by_ref().take(BATCH_ROWS).inspect(|_| rows += 1));
             (rows > 0).then(|| make_batch(schema.clone(), columns, rows).map_err(BoxError::from))
         });
-        let pipeline = Pipeline::from_batches(record_schema::<K, V>(), batches);
+        Records::of_batches(Pipeline::from_batches(record_schema::<K, V>(), batches))
+    }
+
+    fn of_batches(pipeline: Pipeline) -> Self {
         Records::new(
             pipeline.then(|input, wants, planner| Ok(crate::plan::Flow { plain: true, ..input(wants, planner)? })),
         )
@@ -218,26 +224,23 @@ impl<K: Datum, V: Datum> Records<K, V> {
         let names: Vec<String> = names.into_iter().map(Into::into).collect();
         self.settle().then(move |input, wants, planner| {
             let flow = input(convert::wants_of_records(&wants), planner)?;
-            convert::rename(flow, &names, planner)
+            windows::show_window(convert::rename(flow, &names, planner)?, planner)
         })
     }
 
     /// The job that writes the records to `output`: by default as lines, with tabs between the fields.
     pub fn write(self, output: Output) -> Job {
-        self.settle().write(output)
+        self.shown().write(output)
     }
 
     /// The job that gives the records, as batches, to a sink of your own.
     pub fn sink(self, sink: impl Sink + 'static) -> Job {
-        self.settle().sink(sink)
+        self.shown().sink(sink)
     }
 
     /// The job that gathers the records in memory, part after part.
     pub fn to_vec(self) -> Job<Collected<(K, V)>> {
-        Job::collecting(self.settle(), Wants::everything(Misfit::Restart), |batch: &RecordBatch| {
-            let records = <(K, V)>::reader(&mut batch.columns().iter())?;
-            Ok((0..batch.num_rows()).map(|row| <(K, V)>::own(<(K, V)>::read(&records, row))).collect())
-        })
+        Job::collecting(self.settle(), Wants::everything(Misfit::Restart), owned::<(K, V)>)
     }
 
     /// Runs with the default settings, and gives the records.
@@ -246,9 +249,15 @@ impl<K: Datum, V: Datum> Records<K, V> {
     }
 
     /// The pipeline, after any reduce that was described and given no reducer.
-    fn settle(self) -> Pipeline {
+    fn settle(mut self) -> Pipeline {
+        self.shuffle.is_identity = true;
         if self.shuffle.is_empty() { self.pipeline } else { self.reduce_with(Identity).pipeline }
     }
+}
+
+fn owned<T: Datum>(batch: &RecordBatch) -> Result<Vec<T>> {
+    let records = T::reader(&mut batch.columns().iter())?;
+    Ok((0..batch.num_rows()).map(|row| T::own(T::read(&records, row))).collect())
 }
 
 fn derive<K: Datum, D: Datum>(function: impl Fn(K::Ref<'_>) -> D + Send + Sync + 'static) -> DerivedKey {

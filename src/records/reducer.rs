@@ -3,15 +3,17 @@
 use std::rc::Rc;
 
 use arrow::array::RecordBatch;
-use millrun_engine::{BoxError, Context, Error, Result, counter};
+use millrun_engine::{BoxError, Context, Counter, Error, Result, counter};
 use millrun_operators::sort::{Cursor, KeyChanges, PartReducer};
 
 use super::datum::Datum;
 use super::emitter::{Emitter, Outcome};
 use super::mapper::Closure;
+use super::windows::WindowSpan;
 
 /// Gets each key once, in key order, with its values. Every part gets a clone, for which it calls `setup`, then
-/// `reduce`, then `cleanup`. It has a thread of its own, and may block.
+/// `reduce`, then `cleanup`. With windows, each window of a part gets a clone, and on a stream, each firing. It has a
+/// thread of its own, and may block.
 pub trait Reducer<K: Datum, V: Datum>: Clone + Send + 'static {
     /// The type of the keys that it emits.
     type Key: Datum;
@@ -82,6 +84,9 @@ struct Walk<K: Datum, V: Datum> {
     changes: KeyChanges,
     context: Context,
     records: Option<Rc<<(K, V) as Datum>::Reader>>,
+    /// The batch that those are read from.
+    batch: Option<RecordBatch>,
+    groups: Counter,
     rows: usize,
     /// The rows of this batch at which groups start that have not been begun.
     starts: std::vec::IntoIter<usize>,
@@ -97,11 +102,12 @@ impl<K: Datum, V: Datum> Walk<K, V> {
         self.context.check_cancelled()?;
         let Some(batch) = self.cursor.next_batch()? else { return Ok(false) };
         let starts = self.changes.starts(&batch)?;
-        self.context.counter(counter::REDUCE_GROUPS).add(starts.len());
+        self.groups.add(starts.len());
         self.records = Some(Rc::new(<(K, V)>::reader(&mut batch.columns().iter())?));
         (self.rows, self.row, self.starts) = (batch.num_rows(), 0, starts.into_iter());
         self.group_end = self.starts.next().unwrap_or(self.rows);
         self.batches += 1;
+        self.batch = Some(batch);
         Ok(true)
     }
 
@@ -130,13 +136,27 @@ impl<K: Datum, V: Datum> Walk<K, V> {
 pub(crate) struct ReduceRecords<R, K, V> {
     reducer: Closure<R, (K, V)>,
     group_columns: Vec<usize>,
+    carried: Vec<usize>,
+    groups: Counter,
     context: Context,
 }
 
 impl<R, K, V> ReduceRecords<R, K, V> {
     /// The sorted rows are keys, values and then anything; a group is a run of rows with equal `group_columns`.
     pub fn new(reducer: R, group_columns: Vec<usize>, context: &Context) -> Self {
-        ReduceRecords { reducer: Closure::new(reducer), group_columns, context: context.clone() }
+        let groups = context.counter(counter::REDUCE_GROUPS);
+        ReduceRecords {
+            reducer: Closure::new(reducer),
+            group_columns,
+            carried: Vec::new(),
+            groups,
+            context: context.clone(),
+        }
+    }
+
+    /// For the rows that windows or running totals have fired, and counted. Results get their `carried` columns.
+    pub fn of_fired(self, carried: Vec<usize>) -> Self {
+        ReduceRecords { carried, groups: Counter::default(), ..self }
     }
 }
 
@@ -147,6 +167,8 @@ impl<R: Reducer<K, V>, K: Datum, V: Datum> PartReducer for ReduceRecords<R, K, V
             changes: KeyChanges::new(self.group_columns.clone()),
             context: self.context.clone(),
             records: None,
+            batch: None,
+            groups: self.groups.clone(),
             rows: 0,
             starts: Vec::new().into_iter(),
             row: 0,
@@ -154,18 +176,38 @@ impl<R: Reducer<K, V>, K: Datum, V: Datum> PartReducer for ReduceRecords<R, K, V
             batches: 0,
             failure: None,
         };
-        let (mut reducer, mut out) = (self.reducer.0.clone(), Emitter::new(&self.context, send));
+        let mut out = Emitter::new(&self.context, send);
         out.part = part;
-        reducer.setup(&mut out)?;
-        let mut batches = 1;
+        let start = |out: &mut Emitter<_, _>| {
+            let mut reducer = self.reducer.0.clone();
+            reducer.setup(out).map(|()| reducer)
+        };
+        let mut reducer = if self.carried.is_empty() { Some(start(&mut out)?) } else { None };
+        let (mut batches, mut carried) = (0, None);
         while walk.next_group()? {
-            // Sending is also how this thread learns that the job has failed elsewhere.
-            if std::mem::replace(&mut batches, walk.batches) != walk.batches {
-                out.flush()?;
+            let (Some(records), Some(batch)) = (walk.records.clone(), &walk.batch) else { break };
+            let is_new_batch = std::mem::replace(&mut batches, walk.batches) != walk.batches;
+            if is_new_batch && !self.carried.is_empty() {
+                carried = Some(batch.project(&self.carried)?);
             }
-            let Some(records) = walk.records.clone() else { break };
+            if carried.as_ref().is_some_and(|carried| WindowSpan::of(carried, walk.row) != out.window()) {
+                reducer.take().map_or(Ok(()), |mut reducer| reducer.cleanup(&mut out))?;
+            }
+            // Sending is also how this thread learns that the job has failed elsewhere.
+            if is_new_batch {
+                if batches > 1 {
+                    out.flush()?;
+                }
+                carried.iter().for_each(|carried| out.carry(carried.clone(), walk.row));
+            }
+            out.move_to(walk.row);
+            let reducer = match &mut reducer {
+                Some(reducer) => reducer,
+                none => none.insert(start(&mut out)?),
+            };
             reducer.reduce(K::read(&records.0, walk.row), Values(&mut walk), &mut out)?;
         }
+        let Some(mut reducer) = reducer else { return Ok(()) };
         reducer.cleanup(&mut out)?;
         out.flush()
     }

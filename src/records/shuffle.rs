@@ -7,15 +7,17 @@ use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use millrun_engine::{Demand, Placement, Result, Route, Stage};
 use millrun_operators::aggregate::Aggregate;
-use millrun_operators::batch::{append_field, make_batch};
+use millrun_operators::batch::{append_column, append_field, make_batch};
 use millrun_operators::fold::{Call, Fold};
 use millrun_operators::partition::{Deliver, Hash, Partition, Partitioner};
-use millrun_operators::sort::{ASCENDING, Positions, ReduceParts, SortKey, SortPlan};
+use millrun_operators::sort::{ASCENDING, Positions, ReduceParts, SortEach, SortKey, SortPlan, Sorter};
 
 use super::datum::{Datum, columns_of};
 use super::emitter::record_schema;
 use super::reducer::{ReduceRecords, Reducer};
+use super::windows::Gather;
 use crate::plan::{Flow, Plan, Planner, Wants};
+use crate::time::{ORDER_WEIGHT, Timing, carried};
 use crate::{group, sort};
 
 /// Makes something for one run of a job, and may leave a clean-up with the planner.
@@ -39,12 +41,20 @@ pub(super) struct Shuffle {
     pub parts: Option<usize>,
     pub group_key: Option<DerivedKey>,
     pub sort_key: Option<DerivedKey>,
+    pub timing: Timing,
+    /// Whether no reducer was given, so that records only pass through.
+    pub is_identity: bool,
 }
 
 impl Shuffle {
     pub fn is_empty(&self) -> bool {
-        let Shuffle { combiner, partition, parts, group_key, sort_key, .. } = self;
-        combiner.is_none() && partition.is_none() && parts.is_none() && group_key.is_none() && sort_key.is_none()
+        let Shuffle { combiner, partition, parts, group_key, sort_key, timing, .. } = self;
+        timing.window.is_none()
+            && combiner.is_none()
+            && partition.is_none()
+            && parts.is_none()
+            && group_key.is_none()
+            && sort_key.is_none()
     }
 
     pub fn plan<K: Datum, V: Datum, R: Reducer<K, V>>(
@@ -54,9 +64,11 @@ impl Shuffle {
         planner: &mut Planner,
     ) -> Result<Flow> {
         let demand = Demand { ordered: self.combiner.is_none(), ..Demand::default() };
-        let mut flow = input(Wants { demand, ..Wants::default() }, planner)?;
-        if flow.stream.is_some() {
-            return Err(millrun_engine::Error::Usage("a reducer of records needs an input that ends".into()));
+        let (mut flow, reduce) = self.timing.plan_input(input, Wants { demand, ..Wants::default() }, planner)?;
+        // Records that only pass through a stream are sorted at each watermark, and need no state.
+        let folds = reduce.filter(|reduce| reduce.is_windowed() || self.combiner.is_some() || !self.is_identity);
+        if !folds.is_some_and(|reduce| reduce.is_windowed()) {
+            flow = carried::strip(flow, planner)?;
         }
         let records = record_schema::<K, V>();
         let partition = match &mut self.partition {
@@ -68,11 +80,18 @@ impl Shuffle {
         if has_parts {
             flow = sort::assign_parts(flow, &partition, 0..key_columns.len(), Deliver::AsColumn, planner)?;
         }
-        if let Some(prepare) = &mut self.combiner {
-            flow = combine(flow, &records, key_columns.len(), has_parts, prepare(planner)?, planner)?;
+        let combiner = self.combiner.as_mut().map(|prepare| prepare(planner)).transpose()?;
+        if let Some(reduce) = folds {
+            if has_parts {
+                flow.schema = append_field(&flow.schema, Partitioner::part_field());
+            }
+            let (records, key_columns, group_key) = (records.clone(), key_columns.len(), self.group_key.clone());
+            flow = Gather { records, key_columns, has_parts, group_key, combiner }.plan(flow, reduce, planner)?;
+        } else if let Some(function) = combiner {
+            flow = combine(flow, &records, key_columns.len(), has_parts, function, planner)?;
         }
 
-        // The sorter's rows: the record, derived keys, the position, and last the part.
+        // The sorter's rows: the record, derived keys, carried columns, the position, and last the part.
         let mut schema = records.clone();
         let mut add = |derived: &Option<DerivedKey>| {
             let start = schema.fields().len();
@@ -90,7 +109,12 @@ impl Shuffle {
             (Some(_), within) => [groups.clone(), within.unwrap_or(own_keys)].concat(),
             (None, order) => [order.unwrap_or_default(), own_keys].concat(),
         };
-        let shown = schema.fields().len();
+        let (inputs_carried, results) = (carried::columns(&flow.schema), record_schema::<R::Key, R::Value>());
+        let (result_keys, results) = (columns_of::<R::Key>().len(), carried::after(&results, &flow.schema));
+        schema = carried::after(&schema, &flow.schema);
+        let window = [carried::WINDOW[1], carried::WINDOW[0]].map(|name| schema.index_of(name).ok());
+        keys.splice(0..0, window.into_iter().flatten().map(|column| (column, ASCENDING)));
+        let (shown, is_collected) = (schema.fields().len(), folds.is_some() && self.combiner.is_none());
         let mut positions = (self.combiner.is_none() || keys.is_empty()).then(Positions::default);
         if positions.is_some() {
             keys.push((shown, ASCENDING));
@@ -101,32 +125,58 @@ impl Shuffle {
         flow = planner.map(flow, "sort keys", schema.clone(), move |packet| {
             let mut columns = packet.batch.columns()[..width].to_vec();
             derived.iter().try_for_each(|key| (key.compute)(&packet.batch).map(|more| columns.extend(more)))?;
+            columns.extend(inputs_carried.iter().map(|&column| packet.batch.column(column).clone()));
             let mut batch = make_batch(keyed.clone(), columns, packet.batch.num_rows())?;
-            if let Some(positions) = &mut positions {
+            if is_collected {
+                batch = append_column(
+                    &batch,
+                    Positions::field(),
+                    packet.batch.column(width + usize::from(has_parts)).clone(),
+                )?;
+            } else if let Some(positions) = &mut positions {
                 batch = positions.append(&packet.with(batch))?;
             }
-            match packet.batch.columns().get(width) {
-                Some(parts) => {
-                    millrun_operators::batch::append_column(&batch, Partitioner::part_field(), parts.clone())
-                }
+            match packet.batch.columns().get(width).filter(|_| has_parts) {
+                Some(parts) => append_column(&batch, Partitioner::part_field(), parts.clone()),
                 None => Ok(batch),
             }
         })?;
-        let group_columns: Vec<usize> = groups.iter().map(|key| key.0).collect();
+        let mut group_columns: Vec<usize> = groups.iter().map(|key| key.0).collect();
         if !has_parts {
             let start = group_columns.first().copied().unwrap_or(0);
             flow = sort::assign_parts(flow, &partition, start..start + groups.len(), Deliver::AsColumn, planner)?;
         }
 
         let (parts, context) = (partition.parts(), planner.context());
-        let plan = SortPlan { shown, parts, ..SortPlan::new(schema, keys) };
-        let (flow, exchange) = sort::make_runs(flow, plan, true, planner)?;
-        let stage = Stage::new("reducer", "records").placed(Placement::Threads).after(flow.stage, Route::Shuffle);
-        let stage = planner.graph.operator(stage, |_| {
-            Ok(ReduceParts::new(&exchange, ReduceRecords::new(reducer.clone(), group_columns.clone(), &context)))
-        })?;
-        let schema = record_schema::<R::Key, R::Value>();
-        Ok(Flow { stage, schema, ordered: true, row_groups: false, parts, reduced: true, plain: true, ..flow })
+        group_columns.extend(window.into_iter().flatten());
+        let make = || ReduceRecords::new(reducer.clone(), group_columns.clone(), &context);
+        let make = || if folds.is_some() { make().of_fired(carried::columns(&schema)) } else { make() };
+        let plan = SortPlan { shown, parts, ..SortPlan::new(schema.clone(), keys) };
+        let stage = Stage::new("reducer", "records");
+        let stage = if flow.stream.is_some() {
+            let share = planner.graph.share(ORDER_WEIGHT);
+            planner.graph.operator(stage.placed(Placement::Single).after(flow.stage, Route::Gather), |_| {
+                Ok(SortEach::new(Sorter::new(plan.clone(), share.clone(), &context)?, make()))
+            })?
+        } else {
+            let (runs, exchange) = sort::make_runs(flow.clone(), plan, true, planner)?;
+            let stage = stage.placed(Placement::Threads).after(runs.stage, Route::Shuffle);
+            planner.graph.operator(stage, |_| Ok(ReduceParts::new(&exchange, make())))?
+        };
+        let flow = Flow {
+            stage,
+            schema: results,
+            ordered: true,
+            row_groups: false,
+            parts,
+            reduced: true,
+            plain: true,
+            ..flow
+        };
+        Ok(match folds {
+            Some(reduce) => reduce.concluded(flow, result_keys),
+            None => flow,
+        })
     }
 }
 

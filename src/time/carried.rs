@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array};
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use millrun_engine::{Demand, Result};
 use millrun_operators::expr::{Expr, Item};
 use millrun_operators::time::Timekeeper;
@@ -35,6 +35,16 @@ pub fn is_hidden(name: &str) -> bool {
 /// The indexes of the carried columns.
 pub fn columns(schema: &Schema) -> Vec<usize> {
     (0..schema.fields().len()).filter(|&column| is_carried(schema.field(column).name())).collect()
+}
+
+/// `schema` with these `fields` after its own.
+pub fn with_fields(schema: &Schema, fields: &[FieldRef]) -> SchemaRef {
+    Arc::new(Schema::new([&schema.fields()[..], fields].concat()))
+}
+
+/// `schema`, and then the carried columns of `input`.
+pub fn after(schema: &Schema, input: &Schema) -> SchemaRef {
+    with_fields(schema, &Vec::from_iter(columns(input).into_iter().map(|column| input.fields()[column].clone())))
 }
 
 /// The select list that passes the carried columns on.

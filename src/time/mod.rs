@@ -5,6 +5,7 @@
 
 mod aside;
 pub(crate) mod carried;
+mod embed;
 mod event;
 mod reduce;
 mod window;
@@ -13,13 +14,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::datatypes::SchemaRef;
-use millrun_connectors::DEFAULT_IDLE;
+use millrun_connectors::{DEFAULT_IDLE, TotalsTable};
 use millrun_engine::{Error, Placement, Result, Route, Stage, counter, micros};
 use millrun_operators::time::{Backoff, Disorder, Timekeeper, Trigger};
 
 use self::aside::LateRows;
+pub use self::embed::ResultStream;
 pub use self::event::EventTime;
-pub(crate) use self::reduce::Reduce;
+pub(crate) use self::reduce::{ORDER_WEIGHT, Reduce};
 pub(crate) use self::window::Timing;
 pub use self::window::Window;
 use crate::plan::{Flow, Planner};
@@ -34,22 +36,29 @@ pub(crate) struct Ahead {
     pub trigger: Option<Trigger>,
     /// If a step before that reduce keeps event time: the silence after which an input stops holding others back.
     event_time: Option<Option<Duration>>,
-    /// A step that gives nothing before the end of its input, if there is one.
+    /// Why they can't take a stream, if they can't.
     pub needs_end: Option<&'static str>,
 }
 
 impl Ahead {
-    /// Fails if the later steps can't take a stream. This is known before anything is opened.
-    pub fn check_stream(&self) -> Result<()> {
-        let advice =
-            "write the stream to a folder and use that, or order each window with aggregate --window --order-by";
-        let refuse =
-            |step| Error::Usage(format!("{step} needs the end of its input, and a stream may be endless; {advice}"));
-        self.needs_end.map(refuse).map_or(Ok(()), Err)
-    }
-
     pub fn idle(&self) -> Option<Duration> {
         self.event_time.unwrap_or(Some(DEFAULT_IDLE))
+    }
+}
+
+impl Planner {
+    /// Notes that the next source is a stream, or fails if the later steps can't take one.
+    pub fn expect_stream(&self) -> Result<()> {
+        self.context().note_stream();
+        self.ahead.needs_end.map_or(Ok(()), |reason| Err(Error::Usage(reason.into())))
+    }
+
+    /// Plans a step, and its input, which must end for this `reason`.
+    pub fn bounded<T>(&mut self, reason: &'static str, plan: impl FnOnce(&mut Planner) -> T) -> T {
+        let later = self.ahead.needs_end.replace(reason);
+        let planned = plan(self);
+        self.ahead.needs_end = later;
+        planned
     }
 }
 
@@ -61,8 +70,10 @@ pub(crate) struct Stream {
     backoff: Backoff,
     /// Whether its rows are all that the source gave, so that it should fail if the first ones are all bad.
     is_whole: bool,
-    /// If each row replaces the last one with its key: the number of key columns, and the schema that has them.
-    totals: Option<(usize, SchemaRef)>,
+    /// Whether each row replaces the last one with its key.
+    is_totals: bool,
+    /// How a terminal can show such rows, for as long as they have this schema.
+    table: Option<(TotalsTable, SchemaRef)>,
 }
 
 /// Where the rows of a stream get their time from.
@@ -76,10 +87,18 @@ enum Time {
 }
 
 impl Flow {
-    /// The number of key columns, if these are a stream's running totals.
-    pub fn running_totals(&self) -> Option<usize> {
-        let (keys, schema) = self.stream.as_ref()?.totals.as_ref()?;
-        (*schema == self.schema).then_some(*keys)
+    /// How a terminal can show these rows in place, if they are a stream's running totals.
+    pub fn running_totals(&self) -> Option<TotalsTable> {
+        let (table, schema) = self.stream.as_ref()?.table.as_ref()?;
+        (*schema == self.schema).then_some(*table)
+    }
+
+    /// Notes that only `limit` running totals are wanted, and whether they are those that a terminal ranks first.
+    pub fn limit_totals(&mut self, limit: usize, are_largest: bool) {
+        if let Some(Stream { table, .. }) = &mut self.stream {
+            *table =
+                table.take().filter(|_| are_largest).map(|(table, schema)| (TotalsTable { limit, ..table }, schema));
+        }
     }
 }
 
@@ -88,7 +107,8 @@ pub(crate) fn begin_stream(flow: Flow, planner: &mut Planner) -> Result<Flow> {
     let context = planner.context();
     let late_rows = Arc::new(LateRows(flow.rejects.clone().with_counter(context.counter(counter::LATE_ROWS))));
     let backoff = Backoff::new(context.lanes());
-    let mut stream = Stream { time: Time::Undecided, late_rows, backoff, is_whole: true, totals: None };
+    let mut stream =
+        Stream { time: Time::Undecided, late_rows, backoff, is_whole: true, is_totals: false, table: None };
     if planner.ahead.event_time.is_some() {
         return Ok(Flow { ordered: true, stream: Some(stream), ..flow });
     }

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch, new_null_array};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, new_null_array};
 use arrow::datatypes::{DataType, Field, Int64Type, Schema, SchemaRef, TimestampMicrosecondType};
+use millrun_connectors::TotalsTable;
 use millrun_engine::{Error, Packet, Placement, Result, Route, Stage};
 use millrun_operators::batch::{append_column, make_batch};
 use millrun_operators::fold::{Call, Fold};
@@ -34,7 +35,7 @@ impl Reduce {
     pub(super) fn new(trigger: Trigger, next: Option<Trigger>, input: &Flow) -> Result<Reduce> {
         let reduce = Reduce { trigger, next, is_stream: input.stream.is_some() };
         let by_arrival = input.stream.as_ref().is_some_and(|stream| stream.time == Time::Arrival);
-        if input.stream.as_ref().is_some_and(|stream| stream.totals.is_some()) {
+        if input.stream.as_ref().is_some_and(|stream| stream.is_totals) {
             let reason = "running totals replace their earlier rows, so they can't feed another reduce";
             return Err(Error::Usage(format!("{reason}; give the first reduce a window")));
         }
@@ -67,14 +68,16 @@ impl Reduce {
         }
     }
 
-    /// If a windowed reduce follows: how long before its window's end a result is taken to be.
-    pub fn time_before_end(&self) -> Option<i64> {
-        match (self.trigger, self.next?) {
-            (Trigger::Every(_), _) | (_, Trigger::Every(_)) => None,
-            (Trigger::Windows { .. }, _) => Some(1),
+    /// The time of each of its `results`, which start with their window's bounds, if a windowed reduce follows.
+    pub fn times_of(&self, results: &RecordBatch) -> Option<ArrayRef> {
+        let before_end = match (self.trigger, self.next?) {
+            (Trigger::Every(_), _) | (_, Trigger::Every(_)) => return None,
+            (Trigger::Windows { .. }, _) => 1,
             // A session fires only once the watermark has passed its end, so any earlier time could be late.
-            (Trigger::Sessions(_), _) => Some(0),
-        }
+            (Trigger::Sessions(_), _) => 0,
+        };
+        let ends = results.column(1).as_primitive::<TimestampMicrosecondType>().values();
+        Some(carried::time_column(ends.iter().map(|end| end - before_end).collect()))
     }
 
     /// Adds all from the combiner to the reducer. `flow` has the columns of `fold`, and then any carried ones.
@@ -111,12 +114,14 @@ impl Reduce {
 
     /// Notes that `flow` gives the results of this reduce, with `keys` key columns.
     pub fn concluded(&self, flow: Flow, keys: usize) -> Flow {
-        let totals = (!self.is_windowed()).then(|| (keys, flow.schema.clone()));
+        let is_totals = !self.is_windowed();
+        let table = is_totals.then(|| (TotalsTable { keys, limit: usize::MAX }, flow.schema.clone()));
         let conclude = |stream: Stream| Stream {
             time: Time::Carried,
             backoff: stream.backoff.unheard(),
             is_whole: false,
-            totals,
+            is_totals,
+            table,
             ..stream
         };
         Flow { stream: flow.stream.map(conclude), ..flow }
@@ -132,16 +137,14 @@ impl Reduce {
         Ok(Flow { stage, schema, ordered: true, ..flow })
     }
 
-    /// Gives results that start with their window's bounds a time, if a windowed reduce follows.
-    pub fn pass_time_on(&self, flow: Flow, planner: &mut Planner) -> Result<Flow> {
-        let Some(before) = self.time_before_end() else { return Ok(flow) };
-        let add = move |Packet { batch, .. }: &Packet| {
-            let ends = batch.column(1).as_primitive::<TimestampMicrosecondType>().values();
-            append_column(
-                batch,
-                carried::time_field(),
-                carried::time_column(ends.iter().map(|end| end - before).collect()),
-            )
+    /// Gives its results their [time](Reduce::times_of), if they are to have one.
+    pub fn pass_time_on(self, flow: Flow, planner: &mut Planner) -> Result<Flow> {
+        if self.times_of(&RecordBatch::new_empty(flow.schema.clone())).is_none() {
+            return Ok(flow);
+        }
+        let add = move |Packet { batch, .. }: &Packet| match self.times_of(batch) {
+            Some(times) => append_column(batch, carried::time_field(), times),
+            None => Ok(batch.clone()),
         };
         let schema = schema_after(&flow, add)?;
         planner.map(flow, "the window's time", schema, add)
@@ -153,7 +156,7 @@ fn schema_after(flow: &Flow, function: impl Fn(&Packet) -> Result<RecordBatch>) 
 }
 
 /// The time of each row of `packet`: the column at `index`, or else that of its arrival.
-fn times(packet: &Packet, index: Option<usize>) -> Result<arrow::array::ArrayRef> {
+fn times(packet: &Packet, index: Option<usize>) -> Result<ArrayRef> {
     match (index, packet.arrival, packet.batch.num_rows()) {
         (Some(index), ..) => Ok(packet.batch.column(index).clone()),
         (None, None, 1..) => {

@@ -2,5 +2,8 @@
 
 mod common;
 mod hadoop;
+mod sockets;
 mod status;
+mod streams;
+mod windows;
 mod wordcount;

@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
-use millrun_engine::{Context, Demand, Error, Graph, Misfit, Rest, Result, Route, Stage, StageId, counter};
+use millrun_engine::{Context, Counter, Demand, Error, Graph, Misfit, Rest, Result, Route, Stage, StageId, counter};
 
 use super::decode::Decode;
 use super::entry::Entry;
 use super::folders;
 use super::plan::{Content, Plan, Reads};
-use super::sample::Sampler;
+use super::sample::{Sampler, trickles};
 use super::survey::survey;
 use super::table::{Knowledge, Table, adapt, line_column, typed_columns};
 use crate::Format;
@@ -28,6 +28,8 @@ pub struct Dataset {
     format: Format,
     options: Options,
     rejects: Rejects,
+    /// The bad rows that later stages have found.
+    bad_after_decoding: Counter,
     context: Context,
     studied: Option<Study>,
     /// What a stream has in place of entries.
@@ -57,7 +59,17 @@ impl Dataset {
         let formats = || entries.iter().map(|entry| entry.format);
         let format = formats().find(|format| format.is_columnar()).or(formats().next()).unwrap_or(format);
         let contents = vec![None; entries.len()];
-        Ok(Dataset { entries, contents, format, options, rejects, context: context.clone(), studied: None, live: None })
+        Ok(Dataset {
+            entries,
+            contents,
+            format,
+            options,
+            rejects,
+            bad_after_decoding: Counter::default(),
+            context: context.clone(),
+            studied: None,
+            live: None,
+        })
     }
 
     pub(super) fn live(self, live: Live) -> Dataset {
@@ -71,7 +83,7 @@ impl Dataset {
 
     /// Where bad rows go, for later stages that find more of them.
     pub fn rejects(&self) -> Rejects {
-        self.rejects.clone()
+        self.rejects.clone().also_counted(self.bad_after_decoding.clone())
     }
 
     /// The format of the files: a columnar one, if any is. Lines that a pattern splits are [`Format::Text`].
@@ -84,11 +96,17 @@ impl Dataset {
         self.live.is_some() || self.entries.iter().any(|entry| entry.size().is_none())
     }
 
+    /// Whether some input is a pipe that gives little and does not end. Finding out takes up to a few seconds.
+    pub fn trickles(&self) -> Result<bool> {
+        let mut pipes = self.entries.iter().filter(|entry| entry.size().is_none());
+        pipes.try_fold(false, |any, pipe| Ok(any || trickles(pipe, &self.context)?))
+    }
+
     /// Adds a source and a decoder on each lane, and gives the decoders' stage and the schema of their rows.
     ///
     /// Planning again takes back the bad rows and the input counts of the run before.
     ///
-    /// A stream can be planned once, and is read from then on. For a table, this waits for its first good row, or its
+    /// A stream is read from its first plan on, and can be run once. For a table, this waits for its first good row, or its
     /// end. Every packet of a stream has an arrival, and events come as empty batches.
     pub fn plan(&mut self, demand: &Demand, graph: &mut Graph) -> Result<(StageId, SchemaRef)> {
         let lines =
@@ -101,6 +119,7 @@ impl Dataset {
         let (inputs, demand) = (study.to_read(|_| true), study.knowledge.demand.clone());
         let reads = Arc::new(Reads { inputs, demand, keep, context: self.context.clone() });
         self.rejects.restart()?;
+        self.bad_after_decoding.set(0);
         [counter::INPUT_BYTES, counter::INPUT_ROWS].iter().for_each(|name| self.context.counter(name).set(0));
 
         let plan = Arc::new(Plan { reads, table, rejects: self.rejects.clone() });
@@ -128,7 +147,7 @@ impl Dataset {
     pub fn finish(&mut self) -> Result<()> {
         if self.live.is_none() && self.studied.as_ref().is_some_and(|study| study.knowledge.evidence.is_some()) {
             // Decoders of tables count the rows that they give, and the rest were read too.
-            let bad_rows = self.context.counter(counter::BAD_ROWS).get();
+            let bad_rows = self.context.counter(counter::BAD_ROWS).get().saturating_sub(self.bad_after_decoding.get());
             self.context.counter(counter::INPUT_ROWS).add(bad_rows as usize);
         }
         self.rejects = Rejects::fail();

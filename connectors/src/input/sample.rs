@@ -25,6 +25,10 @@ const PIECE_BYTES: usize = 64 << 10;
 /// How long a job that can't start again waits for a pipe to fill its sample.
 const PATIENCE: Duration = Duration::from_millis(100);
 
+/// A pipe trickles, and may never end, if it takes this long to give this much. Past the bulk, it is taken to end.
+const TRICKLE: (Duration, usize) = (Duration::from_secs(2), 1 << 20);
+const BULK_BYTES: usize = 64 << 20;
+
 /// A further thread pays for itself at about this many files.
 const FILES_PER_THREAD: usize = 8;
 
@@ -169,6 +173,25 @@ impl Front {
         }
         Ok(Head::Partial)
     }
+}
+
+/// Whether a pipe is too slow to be worth reading to its end before any output, as that of `tail -f` is.
+pub(super) fn trickles(pipe: &Arc<Entry>, context: &Context) -> Result<bool> {
+    let feed = Feed::start(pieces(pipe.clone()), &Waiters::default())?;
+    let (mut bytes, mut mark) = (0, (Instant::now(), 0));
+    while bytes < BULK_BYTES {
+        match feed.wait(context)? {
+            Poll::Ready(Some(piece)) => bytes += piece.len(),
+            Poll::Ready(None) => break,
+            Poll::Pending => {}
+        }
+        if bytes - mark.1 >= TRICKLE.1 {
+            mark = (Instant::now(), bytes);
+        } else if mark.0.elapsed() >= TRICKLE.0 {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// The text of `entry`, as it comes. A pipe keeps what it gives.

@@ -13,9 +13,6 @@ use crate::Format;
 use crate::live::{DEFAULT_IDLE, Endpoint, Live, is_address};
 use crate::records::{Options, Rejects};
 
-/// The file in [`Input::rejects_folder`].
-const REJECTS_FILE: &str = "bad-rows.csv";
-
 /// The part of an [`Input`] that only matters to a stream.
 #[derive(Clone, Debug)]
 pub(super) struct Streaming {
@@ -81,10 +78,9 @@ impl Input {
         check_alike(formats.iter().map(|(name, format)| (name.as_str(), *format)))?;
 
         let counter = context.counter(counter::BAD_ROWS);
-        let rejects = match (&self.bad_rows, &self.streaming.rejects_folder) {
-            (Some(_), _) => self.rejects(&pipes, context)?,
-            (None, Some(folder)) => Rejects::file_if_needed(&folder.join(REJECTS_FILE), counter)?,
-            (None, None) => Rejects::stderr(counter),
+        let rejects = match self.bad_rows {
+            Some(_) => self.rejects(&pipes, context)?,
+            None => Rejects::of_stream(self.streaming.rejects_folder.as_deref(), counter)?,
         };
         let Streaming { reconnect, idle, .. } = self.streaming;
         let sockets = addresses.iter().map(|path| Endpoint::socket(path, self.format_of(path)?, reconnect, context));
@@ -95,6 +91,7 @@ impl Input {
             encoding,
             reconnect,
             idle,
+            started: None,
         }))
     }
 

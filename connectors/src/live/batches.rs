@@ -56,9 +56,9 @@ async fn follow(
                 Some(batch) => {
                     let packet = Packet { origin: Some(origin.clone()), ..Packet::new(cast(&batch, schema, &origin.name)?) };
                     origin.line += batch.num_rows() as u64;
-                    rows_read.add(batch.num_rows());
                     silence.voice().spoke_at(station.now());
                     place.fill(vec![Item { packet, note: Note::default() }]);
+                    rows_read.add(batch.num_rows());
                 }
             },
             () = station.tick() => {}

@@ -40,13 +40,14 @@ pub use intake::MAX_STREAM_RECORD_BYTES;
 use intake::Rules;
 use judge::Judge;
 use link::Spare;
-use millrun_engine::{Demand, Error, Graph, Misfit, Packet, Result, Route, Stage, StageId, counter};
+use millrun_engine::{Context, Demand, Error, Graph, Misfit, Packet, Result, Route, Stage, StageId, counter};
 use sample::Sample;
 pub use serve::MAX_CONNECTIONS;
 use serve::Server;
 use source::{LiveSource, Notes};
-use station::Station;
+use station::{Reader, Station};
 
+use crate::Format;
 use crate::input::block_bytes;
 use crate::records::{Options, Rejects};
 
@@ -60,12 +61,38 @@ pub(crate) struct Live {
     pub encoding: &'static Encoding,
     pub reconnect: bool,
     pub idle: Option<Duration>,
+    pub started: Option<Started>,
+}
+
+/// A stream that is being read. Until its lanes start, it can be planned again, as after a look at its columns.
+#[derive(Clone)]
+pub(crate) struct Started {
+    reader: Arc<Reader>,
+    format: Format,
+    names: String,
+    is_public: bool,
+    is_alone: bool,
 }
 
 impl Live {
     /// The addresses that are bound.
     pub fn addresses(&self) -> Vec<SocketAddr> {
         self.endpoints.iter().filter_map(|endpoint| endpoint.listener()?.local_addr().ok()).collect()
+    }
+
+    fn start(&mut self, options: &Options, words_only: bool, context: &Context) -> Result<Started> {
+        let (endpoints, reconnect) = (std::mem::take(&mut self.endpoints), self.reconnect);
+        let format = endpoints.first().ok_or_else(|| Error::Usage("a stream can be read only once".into()))?.format;
+        let names = endpoints.iter().map(|endpoint| &*endpoint.name).collect::<Vec<_>>().join(", ");
+        let is_public = endpoints.iter().any(|endpoint| endpoint.listener().is_some());
+        let is_alone = endpoints.len() == 1 && !is_public;
+
+        let rules = Rules::new(options.clone(), self.encoding, words_only, context);
+        let spare = Spare::new(block_bytes(words_only, context), context.counter(counter::INPUT_BYTES));
+        let station = Station::new(context, self.idle, Packet::batch_of_bytes(Bytes::new())?);
+        let reader =
+            station.start(async move |station| Server::new(station, rules, spare, reconnect).run(endpoints).await)?;
+        Ok(Started { reader: Arc::new(reader), format, names, is_public, is_alone })
     }
 
     /// Starts to read, and adds the source and the decoder. Plain text has the schema `lines`; for a table, this
@@ -77,19 +104,9 @@ impl Live {
         (options, rejects): (&Options, &Rejects),
         graph: &mut Graph,
     ) -> Result<(StageId, SchemaRef)> {
-        let endpoints = std::mem::take(&mut self.endpoints);
-        let format = endpoints.first().ok_or_else(|| Error::Usage("a stream can be read only once".into()))?.format;
-        let names = endpoints.iter().map(|endpoint| &*endpoint.name).collect::<Vec<_>>().join(", ");
-        let is_public = endpoints.iter().any(|endpoint| endpoint.listener().is_some());
-        let is_alone = endpoints.len() == 1 && !is_public;
-
-        let (context, words_only, reconnect) =
-            (graph.context().clone(), demand.words_only && lines.is_some(), self.reconnect);
-        let rules = Rules::new(options.clone(), self.encoding, words_only, &context);
-        let spare = Spare::new(block_bytes(words_only, &context), context.counter(counter::INPUT_BYTES));
-        let station = Station::new(&context, self.idle, Packet::batch_of_bytes(Bytes::new())?);
-        let reader =
-            station.start(async move |station| Server::new(station, rules, spare, reconnect).run(endpoints).await)?;
+        let (context, words_only) = (graph.context().clone(), demand.words_only && lines.is_some());
+        let started = self.started.take().map_or_else(|| self.start(options, words_only, &context), Ok)?;
+        let Started { reader, format, names, is_public, is_alone } = self.started.insert(started).clone();
 
         let rejects = rejects.clone().watchful();
         let (columns, schema) = match lines {
@@ -104,7 +121,7 @@ impl Live {
             }
         };
 
-        let (reader, notes) = (Arc::new(reader), (0..context.lanes()).map(|_| Notes::default()).collect::<Vec<_>>());
+        let notes = (0..context.lanes()).map(|_| Notes::default()).collect::<Vec<_>>();
         let source = |lane: usize| Ok(LiveSource::new(&reader, Some(notes[lane].clone())));
         let stage =
             Stage::new("decode", format.name()).after(graph.source(Stage::new("source", names), source)?, Route::Lane);

@@ -45,6 +45,7 @@ use self::single::{Device, DeviceSink, FileSink};
 use self::table::TableSink;
 use self::target::{Kind, Target};
 use self::totals::TotalsSink;
+pub use self::totals::TotalsTable;
 use crate::{Codec, Format};
 
 /// The weight of the memory that an encoder holds rows in.
@@ -80,8 +81,8 @@ pub struct Results {
     pub default_format: Format,
     /// Whether the job may never end, so that results must show as they come.
     pub stream: bool,
-    /// If each row replaces the last one with its key: the number of leading columns that are the key.
-    pub running_totals: Option<usize>,
+    /// If each row replaces the last one with its key: how a terminal shows them.
+    pub running_totals: Option<TotalsTable>,
 }
 
 impl Output {
@@ -316,9 +317,11 @@ impl Output {
 fn plan_table(graph: &mut Graph, input: StageId, results: &Results) -> Result<()> {
     let schema = encode::without_twins(&results.schema)?;
     let screen = Device::Stdout.open()?;
+    // An input of unknown size is a pipe, whose next rows may be long in coming.
+    let may_trickle = results.map_only && graph.context().expected_bytes().get() == 0;
     let sink: Box<dyn Sink> = match results.running_totals {
-        Some(keys) => Box::new(TotalsSink::new(&schema, keys, screen)),
-        None => Box::new(TableSink::new(&schema, results.stream, screen)),
+        Some(table) => Box::new(TotalsSink::new(&schema, table, screen)),
+        None => Box::new(TableSink::new(&schema, results.stream || may_trickle, screen)),
     };
     let (encode, route) = add_encoders(graph, input, "table", results, false, || Box::new(Unchanged))?;
     graph.sink(Stage::new("sink", "the terminal").placed(Placement::Detached).after(encode, route), sink);

@@ -23,10 +23,19 @@ const KEPT_KEYS: usize = 2000;
 /// The header, its rule, and the line that the cursor rests on.
 const OTHER_LINES: usize = 3;
 
+/// Which of a stream's running totals a terminal shows: those whose first total is the largest.
+#[derive(Clone, Copy, Debug)]
+pub struct TotalsTable {
+    /// The number of leading columns that are the key.
+    pub keys: usize,
+    /// The most keys that are wanted.
+    pub limit: usize,
+}
+
 pub(super) struct TotalsSink<W> {
     screen: W,
     grid: Grid,
-    key_columns: usize,
+    table: TotalsTable,
     totals: HashMap<Vec<u8>, Total>,
     /// A new key below this would be forgotten at once.
     floor: f64,
@@ -47,9 +56,9 @@ impl Total {
 }
 
 impl<W: Write> TotalsSink<W> {
-    pub fn new(schema: &Schema, key_columns: usize, screen: W) -> Self {
+    pub fn new(schema: &Schema, table: TotalsTable, screen: W) -> Self {
         let (grid, totals) = (Grid::new(schema), HashMap::default());
-        TotalsSink { screen, grid, key_columns, totals, floor: f64::NEG_INFINITY, changed: false, lines_drawn: 0 }
+        TotalsSink { screen, grid, table, totals, floor: f64::NEG_INFINITY, changed: false, lines_drawn: 0 }
     }
 
     fn forget_the_least(&mut self) {
@@ -67,7 +76,8 @@ impl<W: Write> TotalsSink<W> {
         if top.get(MOST_SHOWN).is_some_and(|next| next.rank < self.floor) {
             self.floor = f64::NEG_INFINITY;
         }
-        let mut lines = self.grid.draw(top.iter().take(room).map(|total| total.row.clone()), true);
+        let mut lines =
+            self.grid.draw(top.iter().take(room.min(self.table.limit)).map(|total| total.row.clone()), true);
         lines.truncate(room + OTHER_LINES - 1);
         let up = if self.lines_drawn > 0 { format!("\x1b[{}A", self.lines_drawn) } else { String::new() };
         let body: String = lines.iter().map(|line| format!("\x1b[2K{line}\n")).collect();
@@ -82,14 +92,14 @@ impl<W: Write + Send> Sink for TotalsSink<W> {
     fn write(&mut self, packet: Packet) -> Result<()> {
         let columns = cells_of(&packet.batch, Dialect::Plain)?;
         // Keys whose totals are not numbers all tie.
-        let ranks = packet.batch.columns().get(self.key_columns).and_then(|total| cast(total, &DataType::Float64).ok());
+        let ranks = packet.batch.columns().get(self.table.keys).and_then(|total| cast(total, &DataType::Float64).ok());
         let ranks = ranks.as_ref().map(|ranks| ranks.as_primitive::<Float64Type>());
         let mut key = Vec::new();
         for row in 0..packet.batch.num_rows() {
             let rank = ranks.filter(|ranks| ranks.is_valid(row)).map(|ranks| ranks.value(row));
             let rank = rank.filter(|rank| !rank.is_nan()).unwrap_or(f64::NEG_INFINITY);
             key.clear();
-            for cells in columns.iter().take(self.key_columns) {
+            for cells in columns.iter().take(self.table.keys) {
                 cells.put(row, &mut key);
                 key.push(if cells.is_null(row) { 0xfe } else { 0xff });
             }

@@ -26,6 +26,7 @@ type Row<'a> = (u64, &'a [u8], &'a str);
 pub struct Rejects {
     target: Target,
     counter: Counter,
+    second_counter: Counter,
     watch: Option<Arc<Watch>>,
 }
 
@@ -52,12 +53,12 @@ impl Rejects {
 
     /// Rows are only counted, for a trial.
     pub(crate) fn nowhere(counter: Counter) -> Rejects {
-        Rejects { target: Target::Nowhere, counter, watch: None }
+        Rejects { target: Target::Nowhere, counter, ..Rejects::default() }
     }
 
     /// Rows go to standard error.
     pub fn stderr(counter: Counter) -> Rejects {
-        Rejects { target: Target::Stderr, counter, watch: None }
+        Rejects { target: Target::Stderr, counter, ..Rejects::default() }
     }
 
     /// Rows go to the file at `path`, which is made now. A file of rows set aside earlier is added to, unless
@@ -69,12 +70,20 @@ impl Rejects {
             (log.kept, log.stale) = (0, true);
         }
         log.open()?;
-        Ok(Rejects { target: Target::File(Arc::new(Mutex::new(log))), counter, watch: None })
+        Ok(Rejects { target: Target::File(Arc::new(Mutex::new(log))), counter, ..Rejects::default() })
     }
 
     /// Like [`Rejects::file`], but the file and its folders are made only when a row comes.
     pub fn file_if_needed(path: &Path, counter: Counter) -> Result<Rejects> {
-        Ok(Rejects { target: Target::File(Arc::new(Mutex::new(Log::new(path)?))), counter, watch: None })
+        Ok(Rejects { target: Target::File(Arc::new(Mutex::new(Log::new(path)?))), counter, ..Rejects::default() })
+    }
+
+    /// Where a stream's rows go unless the user says: to a file in `folder`, or else to standard error.
+    pub fn of_stream(folder: Option<&Path>, counter: Counter) -> Result<Rejects> {
+        match folder {
+            Some(folder) => Rejects::file_if_needed(&folder.join("bad-rows.csv"), counter),
+            None => Ok(Rejects::stderr(counter)),
+        }
     }
 
     /// Makes the job fail if its first 1,000 rows are all bad, as a stream in the wrong format should.
@@ -85,6 +94,11 @@ impl Rejects {
     /// The same destination, for rows that `counter` counts, such as late ones.
     pub fn with_counter(self, counter: Counter) -> Rejects {
         Rejects { counter, ..self }
+    }
+
+    /// The same destination, for rows that `second_counter` counts as well.
+    pub(crate) fn also_counted(self, second_counter: Counter) -> Rejects {
+        Rejects { second_counter, ..self }
     }
 
     /// Fails if `input` is the file that rows go to.
@@ -125,6 +139,7 @@ impl Rejects {
             Target::File(log) => log.lock().append(&origin.name, rows)?,
         }
         self.counter.add(rows.len());
+        self.second_counter.add(rows.len());
         if let Some(watch) = &self.watch
             && !watch.any_good.load(Relaxed)
             && watch.bad.fetch_add(rows.len(), Relaxed) + rows.len() >= MOST_FIRST_BAD_ROWS

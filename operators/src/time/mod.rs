@@ -104,10 +104,29 @@ impl Stopwatch {
 
 /// What a windowed result of a stream is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum WindowState {
+pub enum WindowState {
+    /// The watermark has reached the window's end.
     Closed,
+    /// A late row has changed it since, and this replaces the earlier result.
     Revised,
+    /// The job was stopped before it closed.
     Partial,
+}
+
+impl WindowState {
+    /// How the [`WINDOW_STATE`] column spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            WindowState::Closed => "closed",
+            WindowState::Revised => "revised",
+            WindowState::Partial => "partial",
+        }
+    }
+
+    /// The state that is spelled `name`.
+    pub fn named(name: &str) -> Option<WindowState> {
+        [WindowState::Closed, WindowState::Revised, WindowState::Partial].into_iter().find(|state| state.name() == name)
+    }
 }
 
 /// The names of the first two columns of windowed results.
@@ -121,11 +140,7 @@ fn state_field() -> Field {
 }
 
 fn with_states(results: &RecordBatch, states: impl Iterator<Item = WindowState>) -> Result<RecordBatch> {
-    let names = states.map(|state| match state {
-        WindowState::Closed => "closed",
-        WindowState::Revised => "revised",
-        WindowState::Partial => "partial",
-    });
+    let names = states.map(WindowState::name);
     append_column(results, state_field(), Arc::new(StringViewArray::from_iter_values(names)))
 }
 

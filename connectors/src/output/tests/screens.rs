@@ -25,14 +25,14 @@ fn a_table_is_aligned_across_pages_and_obeys_nothing() {
 fn running_totals_show_the_top_keys_in_place() {
     let words: Vec<String> = (0..10_000).map(|n| format!("w{n}")).collect();
     let (mut screen, first) = (Vec::new(), counts(&words.iter().map(String::as_str).zip(0..).collect::<Vec<_>>()));
-    let mut sink = TotalsSink::new(first.schema_ref(), 1, &mut screen);
+    let mut sink = TotalsSink::new(first.schema_ref(), crate::TotalsTable { keys: 1, limit: 4 }, &mut screen);
     for batch in [first, counts(&[("w0", 20_000), ("w9998", 30_000)])] {
         sink.write(Packet::new(batch)).and_then(|()| sink.flush()).unwrap();
     }
     let screen = String::from_utf8(screen).unwrap();
     let frames: Vec<&str> = screen.split('\r').skip(1).collect();
     assert!(frames[1].starts_with(&format!("\x1b[{}A", frames[0].matches('\n').count())));
-    let top = frames[1].lines().skip(2).take(4).map(|line| line.split_whitespace().nth(1).unwrap());
+    let top = frames[1].lines().skip(2).filter_map(|line| line.split_whitespace().nth(1));
     assert_eq!(top.collect::<Vec<_>>(), ["w9998", "w0", "w9999", "w9997"]);
 }
 
