@@ -16,7 +16,7 @@ pub enum Usage {
     Number,
     /// It is used as a date or time: anything else in it is a bad row.
     Time,
-    /// It is only grouped by. Its type is inferred, and text may arrive as `Dictionary(Int32, Utf8)` in any batch.
+    /// It is only grouped by. Its type is inferred, and text may arrive as a dictionary with `Int32` keys in any batch.
     Key,
     /// Its type is inferred.
     Any,

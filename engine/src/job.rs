@@ -149,6 +149,9 @@ fn start(graph: Graph, halt: &Arc<Halt>) -> (UnboundedReceiver<Report>, Vec<(Arb
 
     let (reporter, reports) = mpsc::unbounded();
     let mut arbiters: Vec<_> = (0..graph.context().lanes()).map(|_| (Arbiter::new(), Placement::Lanes)).collect();
+    for ((arbiter, _), move_thread) in arbiters.iter().zip(crate::cpu::moves_to_own_cores()) {
+        arbiter.spawn_fn(move_thread);
+    }
     for ((((stage, operators), outboxes), mailboxes), inlets) in
         graph.stages.into_iter().zip(outboxes).zip(mailboxes).zip(inlets)
     {

@@ -7,6 +7,7 @@ mod checkpoint;
 mod columns;
 mod context;
 mod counters;
+mod cpu;
 mod demand;
 mod error;
 mod gauges;
@@ -26,6 +27,7 @@ pub use checkpoint::{
 pub use columns::{TEXT, find_column, no_such_column, printable, same_name};
 pub use context::{Context, Settings};
 pub use counters::{Counter, Counters, Stats, counter};
+pub use cpu::{highest, vectorized};
 pub use demand::{Comparison, Constraint, Demand, Misfit, Rest, Spelling, Usage};
 pub use error::{BoxError, Error, IoContext, Result};
 pub use gauges::{

@@ -7,15 +7,12 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
-use millrun_engine::{Context, Error, Result, counter};
-use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
-use parquet::arrow::arrow_writer::ArrowWriterOptions;
-use parquet::errors::ParquetError;
-use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use millrun_engine::{BoxError, Context, Error, Result, counter};
+use millrun_parquet::{Outcome, Purpose, RowGroupReader, RowGroupWriter};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 
 struct SpillFile {
     file: File,
@@ -65,11 +62,7 @@ impl Block {
             Block::Spilled(spilled) => spilled,
         };
         let bytes = Bytes::from(spilled.read(spilled.label_len, spilled.data_len)?);
-        let options = ArrowReaderOptions::new().with_schema(spilled.schema.clone());
-        let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(bytes, options).map_err(parquet_error)?;
-        let rows = builder.metadata().file_metadata().num_rows() as usize;
-        let batch = builder.with_batch_size(rows).build().map_err(parquet_error)?.next().transpose()?;
-        let columns = batch.map(|batch| batch.columns().to_vec()).unwrap_or_default();
+        let columns = decode(bytes, &spilled.schema).map_err(parquet_error)?;
         Ok(RecordBatch::try_new(spilled.schema.clone(), columns)?)
     }
 }
@@ -111,20 +104,20 @@ impl Spiller {
     }
 }
 
-/// A spill is read once, soon, and whole, so everything that helps a later reader would only cost time.
-fn encode(batch: &RecordBatch, buffer: &mut Vec<u8>) -> Result<(), ParquetError> {
-    let properties = WriterProperties::builder()
-        .set_dictionary_enabled(false)
-        .set_statistics_enabled(EnabledStatistics::None)
-        .set_offset_index_disabled(true)
-        .set_write_batch_size(crate::BATCH_ROWS)
-        .build();
-    let options = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
-    let mut writer = ArrowWriter::try_new_with_options(buffer, batch.schema(), options)?;
+fn encode(batch: &RecordBatch, buffer: &mut Vec<u8>) -> Outcome<()> {
+    let mut writer = RowGroupWriter::new(batch, Purpose::Spill)?;
     writer.write(batch)?;
-    writer.close().map(drop)
+    writer.finish(buffer)
 }
 
-fn parquet_error(error: ParquetError) -> Error {
+fn decode(file: Bytes, schema: &SchemaRef) -> Outcome<Vec<ArrayRef>> {
+    let footer = ArrowReaderMetadata::load(&file, ArrowReaderOptions::new().with_schema(schema.clone()))?;
+    let rows = footer.metadata().file_metadata().num_rows() as usize;
+    let columns: Vec<_> = (0..schema.fields().len()).map(|column| (column, false)).collect();
+    let batch = RowGroupReader::new(file, &footer, (0, 0..rows), &columns, rows)?.next().transpose()?;
+    Ok(batch.map(|batch| batch.columns().to_vec()).unwrap_or_default())
+}
+
+fn parquet_error(error: BoxError) -> Error {
     Error::Data(format!("spilling to Parquet: {error}"))
 }

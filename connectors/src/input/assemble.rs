@@ -164,6 +164,8 @@ fn is_lossless(own: &DataType, target: &DataType) -> bool {
 fn is_text_dictionary(column: &ArrayRef) -> bool {
     column.as_any_dictionary_opt().is_some_and(|dictionary| {
         let (keys, values) = (dictionary.keys(), dictionary.values());
-        *keys.data_type() == DataType::Int32 && *values.data_type() == DataType::Utf8 && values.null_count() == 0
+        *keys.data_type() == DataType::Int32
+            && [DataType::Utf8, TEXT].contains(values.data_type())
+            && values.null_count() == 0
     })
 }

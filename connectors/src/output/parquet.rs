@@ -6,19 +6,15 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::datatypes::{DataType, Schema, SchemaRef};
-use foldhash::HashSet;
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Schema, SchemaRef};
 use millrun_engine::{Error, Outbox, Packet, Result, Share};
+use millrun_parquet::{Purpose, RowGroupWriter};
 use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::ArrowWriterOptions;
-use parquet::basic::Compression;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{
     FileMetaData, ParquetMetaData, ParquetMetaDataReader, ParquetMetaDataWriter, RowGroupMetaData,
 };
-use parquet::file::properties::{EnabledStatistics, WriterProperties};
-use parquet::schema::types::ColumnPath;
 
 use super::columnar::{Conformer, stored_schema};
 use super::encode::{Address, Encode};
@@ -33,14 +29,8 @@ const GROUP_ROWS: usize = 1 << 20;
 const LEAST_GROUP_BYTES: usize = 512 << 10;
 const MOST_GROUP_BYTES: usize = 32 << 20;
 
-/// A page of this size is still in the cache when it is compressed.
-const PAGE_BYTES: usize = 256 << 10;
-
 /// The most parts that one lane has a row group under way for.
 const MOST_OPEN_GROUPS: usize = 16;
-
-/// The rows that decide whether a column gets a dictionary.
-const SAMPLE_ROWS: usize = 2048;
 
 pub(super) struct ParquetEncoder {
     conformer: Conformer,
@@ -52,7 +42,7 @@ struct Group {
     address: Address,
     sequence: u64,
     schema: SchemaRef,
-    writer: ArrowWriter<Vec<u8>>,
+    writer: RowGroupWriter,
 }
 
 impl ParquetEncoder {
@@ -61,10 +51,8 @@ impl ParquetEncoder {
     }
 
     fn send(&mut self, index: usize, out: &mut Outbox) -> Result<()> {
-        let Group { address, sequence, mut writer, .. } = self.groups.remove(index);
-        let estimate = writer.in_progress_size();
-        writer.inner_mut().reserve(estimate + estimate / 16 + 4096);
-        let file = writer.into_inner().map_err(unwritable)?;
+        let (Group { address, sequence, writer, .. }, mut file) = (self.groups.remove(index), Vec::new());
+        writer.finish(&mut file).map_err(unwritable)?;
         out.send(address.packet(sequence, Packet::batch_of_bytes(file)?));
         Ok(())
     }
@@ -77,8 +65,7 @@ impl ParquetEncoder {
             None if self.groups.len() == MOST_OPEN_GROUPS => self.send(0, out)?,
             None => {}
         }
-        let options = ArrowWriterOptions::new().with_properties(properties(batch)).with_skip_arrow_metadata(true);
-        let writer = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), options).map_err(unwritable)?;
+        let writer = RowGroupWriter::new(batch, Purpose::Output).map_err(unwritable)?;
         self.groups.push(Group { address, sequence: packet.sequence, schema: batch.schema(), writer });
         Ok(self.groups.len() - 1)
     }
@@ -89,12 +76,12 @@ impl Encode for ParquetEncoder {
         let batch = self.conformer.conform(&packet)?;
         let index = self.open(&packet, &batch, out)?;
         self.groups[index].writer.write(&batch).map_err(unwritable)?;
-        if self.groups[index].writer.in_progress_rows() >= GROUP_ROWS {
+        if self.groups[index].writer.rows() >= GROUP_ROWS {
             return self.send(index, out);
         }
         // While a row group is put together it is there twice, and the one before may not be written yet.
         let limit = (self.share.bytes() / 3).clamp(LEAST_GROUP_BYTES, MOST_GROUP_BYTES);
-        let sizes = || self.groups.iter().map(|group| group.writer.in_progress_size());
+        let sizes = || self.groups.iter().map(|group| group.writer.bytes());
         match sizes().enumerate().max_by_key(|(_, bytes)| *bytes) {
             Some((largest, _)) if sizes().sum::<usize>() >= limit => self.send(largest, out),
             _ => Ok(()),
@@ -106,37 +93,7 @@ impl Encode for ParquetEncoder {
     }
 }
 
-fn properties(first: &RecordBatch) -> WriterProperties {
-    let mut properties = WriterProperties::builder()
-        .set_compression(Compression::SNAPPY)
-        .set_statistics_enabled(EnabledStatistics::Chunk)
-        .set_offset_index_disabled(true)
-        .set_max_row_group_row_count(None)
-        .set_write_batch_size(4096)
-        .set_data_page_size_limit(PAGE_BYTES)
-        .set_dictionary_page_size_limit(PAGE_BYTES);
-    for (field, column) in first.schema_ref().fields().iter().zip(first.columns()) {
-        if !repeats(&column.slice(0, column.len().min(SAMPLE_ROWS))) {
-            properties = properties.set_column_dictionary_enabled(ColumnPath::new(vec![field.name().clone()]), false);
-        }
-    }
-    properties.build()
-}
-
-/// Whether a dictionary may pay. A sample too small to tell gets one, which is dropped if it outgrows its page.
-fn repeats(sample: &ArrayRef) -> bool {
-    let data = sample.to_data();
-    let values: HashSet<&[u8]> = match (sample.data_type(), sample.data_type().primitive_width()) {
-        (DataType::Utf8View, _) => sample.as_string_view().bytes_iter().collect(),
-        (DataType::BinaryView, _) => sample.as_binary_view().bytes_iter().collect(),
-        (DataType::Utf8, _) => sample.as_string::<i32>().iter().flatten().map(str::as_bytes).collect(),
-        (_, Some(width)) => data.buffers()[0].chunks_exact(width).skip(data.offset()).take(data.len()).collect(),
-        _ => return true,
-    };
-    values.len() <= 128.max(sample.len() * 3 / 4)
-}
-
-fn unwritable(cause: ParquetError) -> Error {
+fn unwritable(cause: impl std::fmt::Display) -> Error {
     Error::Data(format!("the results can't be written as Parquet: {cause}"))
 }
 

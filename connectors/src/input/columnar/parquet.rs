@@ -1,7 +1,6 @@
 //! Parquet: row groups are read a page at a time, and skipped when their statistics rule them out.
 
 use std::io::{self, BufReader, Read};
-use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,10 +8,11 @@ use arrow::array::AsArray;
 use arrow::datatypes::{DataType, Fields, IntervalUnit, IntervalYearMonthType, Schema, TimeUnit};
 use bytes::Bytes;
 use millrun_engine::TEXT;
+use millrun_parquet::RowGroupReader;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
-use parquet::basic::{Encoding, Type};
+use parquet::basic::Type;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 use parquet::file::reader::{ChunkReader, Length};
@@ -179,30 +179,8 @@ impl Reader {
         if rows.start == 0 {
             self.refuse_months(index)?;
         }
-        let footer = retyped(&self.footer, |column, data_type| {
-            let is_key = *data_type == TEXT && self.request.columns.contains(&(column, true));
-            match is_key && leaves(&self.footer, column).all(|leaf| is_all_dictionary(group.column(leaf))) {
-                true => DataType::Dictionary(Box::new(DataType::Int32), Box::new(DataType::Utf8)),
-                false => data_type.clone(),
-            }
-        })?;
-        let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(self.file_for(group), footer)
-            .with_row_groups(vec![index])
-            .with_projection(self.mask.clone())
-            .with_batch_size(self.request.batch_rows(self.row_bytes(group)));
-        if (rows.len() as i64) < group.num_rows() {
-            builder = builder.with_offset(rows.start).with_limit(rows.len());
-        }
-        let (mut reader, mut left) = (builder.build()?, rows.len());
-        let miscounted = || "a row group's columns do not hold the rows that it claims".into();
-        Ok(Box::new(iter::from_fn(move || match reader.next() {
-            Some(Ok(batch)) => Some(left.checked_sub(batch.num_rows()).ok_or_else(miscounted).map(|now| {
-                left = now;
-                batch
-            })),
-            Some(Err(cause)) => Some(Err(cause.into())),
-            None => (left > 0).then(|| Err(miscounted())),
-        })))
+        let (columns, batch_rows) = (&self.request.columns, self.request.batch_rows(self.row_bytes(group)));
+        Ok(Box::new(RowGroupReader::new(self.file_for(group), &self.footer, (index, rows), columns, batch_rows)?))
     }
 
     /// The file, told which of its bytes are wanted for `group`.
@@ -241,14 +219,5 @@ impl Reader {
             (stored as usize).max((chunk.num_values() as usize).saturating_mul(VALUE_BYTES))
         });
         bytes.fold(0, usize::saturating_add) / group.num_rows().max(1) as usize
-    }
-}
-
-/// Pages that fell back to plain values would be hashed into a new dictionary for each batch.
-fn is_all_dictionary(chunk: &ColumnChunkMetaData) -> bool {
-    let encodings = [Encoding::RLE_DICTIONARY, Encoding::PLAIN_DICTIONARY];
-    match chunk.page_encoding_stats_mask() {
-        Some(of_data_pages) => encodings.into_iter().any(|encoding| of_data_pages.is_only(encoding)),
-        None => chunk.encodings().any(|encoding| encodings.contains(&encoding)),
     }
 }

@@ -1,0 +1,44 @@
+//! Gets the most from the processor: vector code picked at run time, and a core for each lane.
+
+/// Calls `work`, compiled for the wide vectors of this processor, if it has them. Only code that is inlined into
+/// `work` gains.
+#[inline(always)]
+pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1") && is_x86_feature_detected!("bmi2") {
+        #[target_feature(enable = "avx2,bmi1,bmi2")]
+        fn wide<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the processor has these features.
+        return unsafe { wide(work) };
+    }
+    work()
+}
+
+/// The highest of `numbers`, or 0. One pass in vectors can spare a loop its check of each index.
+pub fn highest(numbers: &[u32]) -> u32 {
+    vectorized(|| numbers.iter().fold(0, |highest, &number| number.max(highest)))
+}
+
+/// For each lane in turn, what moves the calling thread to a core of its own, and then leaves it free to move again.
+/// A scheduler can take longer to spread new threads than a short job runs.
+#[cfg(target_os = "linux")]
+pub(crate) fn moves_to_own_cores() -> impl Iterator<Item = impl FnOnce() + Send> {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    let mut cores: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+    // Starting after this thread's core leaves it free to finish starting the job, and keeps jobs apart.
+    let (own, mut only) = (sched_getcpu(), CpuSet::new());
+    cores.sort_by_key(|&core| core <= own);
+    cores.into_iter().map(move |core| {
+        only.clear();
+        only.set(core);
+        move || _ = sched_setaffinity(None, &only).and_then(|()| sched_setaffinity(None, &allowed))
+    })
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn moves_to_own_cores() -> impl Iterator<Item = fn()> {
+    std::iter::empty()
+}

@@ -1,0 +1,20 @@
+//! Reads and writes Parquet row groups, for inputs, outputs and spills alike.
+//!
+//! The `parquet` crate handles footers, page headers and the rarer types. The pages of *flat* columns, which are
+//! numbers, times and text that are not nested, are decoded and encoded here, in a fraction of its time.
+
+mod read;
+#[cfg(test)]
+mod tests;
+mod write;
+
+pub use read::RowGroupReader;
+pub use write::{Purpose, RowGroupWriter};
+
+/// What went wrong in a file, before its name is added.
+pub type Outcome<T> = Result<T, millrun_engine::BoxError>;
+
+/// The rows that are skipped or encoded at a time.
+const SLICE_ROWS: usize = 8 << 10;
+/// The longest text that a view holds itself.
+const INLINE: usize = 12;

@@ -1,0 +1,243 @@
+//! The pages of one flat column, stored plainly or with a dictionary.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanBufferBuilder, DictionaryArray, Int32Array};
+use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
+use arrow::datatypes::DataType;
+use bytes::{Buf, Bytes};
+use millrun_engine::{highest, vectorized};
+use parquet::basic::{Encoding, Type};
+use parquet::column::page::{Page, PageReader};
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::reader::ChunkReader;
+use parquet::file::serialized_reader::SerializedPageReader;
+
+use super::hybrid::Hybrid;
+use super::values::{Numbers, Strings, Values};
+use super::{cut_off, miscounted};
+use crate::{Outcome, SLICE_ROWS};
+
+/// One column of a row group.
+pub(super) trait Column: Send {
+    /// Passes over the first `rows` rows.
+    fn skip(&mut self, rows: usize) -> Outcome<()>;
+
+    /// The next `rows` rows.
+    fn read(&mut self, rows: usize) -> Outcome<ArrayRef>;
+}
+
+/// A reader of `chunk` as `data_type`, if it is of a kind that is decoded here. With `is_key`, text may come as a
+/// dictionary array.
+pub(super) fn open(
+    file: &(impl ChunkReader + Clone + 'static),
+    chunk: &ColumnChunkMetaData,
+    data_type: &DataType,
+    is_key: bool,
+) -> Outcome<Option<Box<dyn Column>>> {
+    use DataType::*;
+    if data_type.is_nested() || !has_usual_encodings(chunk) {
+        return Ok(None);
+    }
+    let pages = SerializedPageReader::new(Arc::new(file.clone()), chunk, usize::try_from(chunk.num_values())?, None)?;
+    let pages = Pages { reader: Box::new(pages), nullable: chunk.column_descr().max_def_level() > 0 };
+    let own = data_type.clone();
+    Ok(Some(match (chunk.column_type(), data_type) {
+        (Type::INT32, Int32 | UInt32 | Date32 | Time32(_)) | (Type::FLOAT, Float32) => {
+            Flat::boxed(pages, Numbers(own, u32::from_le_bytes), false)
+        }
+        (Type::INT64, Int64 | UInt64 | Timestamp(..) | Time64(_) | Duration(_)) | (Type::DOUBLE, Float64) => {
+            Flat::boxed(pages, Numbers(own, u64::from_le_bytes), false)
+        }
+        (Type::INT32, Decimal128(..)) => {
+            Flat::boxed(pages, Numbers(own, |bytes| i128::from(i32::from_le_bytes(bytes))), false)
+        }
+        (Type::INT64, Decimal128(..)) => {
+            Flat::boxed(pages, Numbers(own, |bytes| i128::from(i64::from_le_bytes(bytes))), false)
+        }
+        (Type::FIXED_LEN_BYTE_ARRAY, Decimal128(..)) if chunk.column_descr().type_length() == 16 => {
+            Flat::boxed(pages, Numbers(own, i128::from_be_bytes), false)
+        }
+        (Type::BYTE_ARRAY, Utf8View) => Flat::boxed(pages, Strings::new(true), is_key),
+        (Type::BYTE_ARRAY, BinaryView) => Flat::boxed(pages, Strings::new(false), false),
+        _ => return Ok(None),
+    }))
+}
+
+fn has_usual_encodings(chunk: &ColumnChunkMetaData) -> bool {
+    let has = |wanted| chunk.encodings().any(|encoding| encoding == wanted);
+    // Java's writer lists the old packing for levels that a column does not have.
+    #[expect(deprecated)]
+    let is_usual = |encoding| match encoding {
+        Encoding::BIT_PACKED => chunk.column_descr().max_def_level() == 0 || has(Encoding::RLE),
+        other => {
+            [Encoding::PLAIN, Encoding::RLE, Encoding::PLAIN_DICTIONARY, Encoding::RLE_DICTIONARY].contains(&other)
+        }
+    };
+    chunk.encodings().next().is_some() && chunk.encodings().all(is_usual)
+}
+
+struct Pages {
+    reader: Box<dyn PageReader>,
+    nullable: bool,
+}
+
+/// What is left of a page's values.
+enum Stored {
+    Plain(Bytes),
+    Codes(Hybrid),
+}
+
+struct Flat<V: Values> {
+    pages: Pages,
+    values: V,
+    is_key: bool,
+    dictionary: Option<Vec<V::Item>>,
+    /// The dictionary as an array, if the column is a key.
+    entries: Option<ArrayRef>,
+    rows_left: usize,
+    levels: Hybrid,
+    stored: Stored,
+    /// The batch's codes that have not been looked up yet.
+    codes: Vec<u32>,
+}
+
+impl<V: Values> Flat<V> {
+    fn boxed(pages: Pages, values: V, is_key: bool) -> Box<dyn Column> {
+        let (levels, stored, codes) = (Hybrid::default(), Stored::Plain(Bytes::new()), Vec::new());
+        Box::new(Flat { pages, values, is_key, dictionary: None, entries: None, rows_left: 0, levels, stored, codes })
+    }
+
+    fn load_page(&mut self) -> Outcome<()> {
+        let unlisted = || "a page has an encoding that the footer does not list".into();
+        let split = |data: &mut Bytes, length: u32| match length as usize {
+            length if length <= data.len() => Ok(data.split_to(length)),
+            _ => Err(cut_off()),
+        };
+        let (rows, encoding, levels, mut data) = match self.pages.reader.get_next_page()?.ok_or_else(miscounted)? {
+            Page::DictionaryPage { buf, num_values, .. } => return self.load_dictionary(buf, num_values as usize),
+            Page::DataPage { buf, num_values, encoding, .. } if !self.pages.nullable => {
+                (num_values, encoding, Bytes::new(), buf)
+            }
+            Page::DataPage { mut buf, num_values, encoding, def_level_encoding: Encoding::RLE, .. } => {
+                let length = buf.try_get_u32_le().map_err(|_| cut_off())?;
+                (num_values, encoding, split(&mut buf, length)?, buf)
+            }
+            Page::DataPage { .. } => return Err(unlisted()),
+            Page::DataPageV2 { mut buf, num_values, encoding, rep_levels_byte_len, def_levels_byte_len, .. } => {
+                split(&mut buf, rep_levels_byte_len)?;
+                (num_values, encoding, split(&mut buf, def_levels_byte_len)?, buf)
+            }
+        };
+        (self.rows_left, self.levels) = (rows as usize, Hybrid::new(levels, 1)?);
+        self.stored = match encoding {
+            Encoding::PLAIN => Stored::Plain(data),
+            Encoding::PLAIN_DICTIONARY | Encoding::RLE_DICTIONARY => {
+                // A page of nulls may have no bytes at all.
+                let width = data.try_get_u8().unwrap_or(0);
+                Stored::Codes(Hybrid::new(data, width)?)
+            }
+            _ => return Err(unlisted()),
+        };
+        Ok(())
+    }
+
+    fn load_dictionary(&mut self, mut page: Bytes, count: usize) -> Outcome<()> {
+        if self.dictionary.is_some() {
+            return Err("a column has two dictionaries".into());
+        }
+        let dictionary = self.dictionary.insert(Vec::new());
+        self.values.read(&mut page, count, dictionary)?;
+        self.values.keep();
+        Ok(())
+    }
+
+    /// Reads which of the next `rows` rows have a value, and says how many do.
+    fn read_levels(&mut self, rows: usize, valid: &mut BooleanBufferBuilder) -> Outcome<usize> {
+        if !self.pages.nullable || self.levels.skip_run(1, rows)? {
+            valid.append_n(rows, true);
+            return Ok(rows);
+        }
+        let mut levels = Vec::new();
+        self.levels.read(rows, &mut levels)?;
+        let flags = vectorized(|| BooleanBuffer::collect_bool(rows, |row| levels[row] != 0));
+        valid.append_buffer(&flags);
+        Ok(flags.count_set_bits())
+    }
+
+    /// The dictionary, if it has an entry for each of the codes.
+    fn checked_dictionary(&self) -> Outcome<&[V::Item]> {
+        let dictionary = self.dictionary.as_deref().unwrap_or_default();
+        let is_known =
+            self.codes.is_empty() || (highest(&self.codes) as usize) < dictionary.len().min(i32::MAX as usize);
+        if is_known { Ok(dictionary) } else { Err("a page has a code that is not in its dictionary".into()) }
+    }
+
+    fn look_up(&mut self, items: &mut Vec<V::Item>) -> Outcome<()> {
+        let dictionary = self.checked_dictionary()?;
+        // SAFETY: every code was just checked to be an index of the dictionary.
+        items.extend(self.codes.iter().map(|&code| unsafe { *dictionary.get_unchecked(code as usize) }));
+        self.codes.clear();
+        Ok(())
+    }
+
+    fn coded_array(&mut self, nulls: Option<NullBuffer>) -> Outcome<ArrayRef> {
+        let dictionary = self.checked_dictionary()?;
+        let entries = match &self.entries {
+            Some(entries) => entries.clone(),
+            None => {
+                let dictionary = dictionary.to_vec();
+                self.entries.insert(self.values.array(dictionary, None)?).clone()
+            }
+        };
+        let codes = Buffer::from_vec(spread(std::mem::take(&mut self.codes), nulls.as_ref()));
+        // SAFETY: every code that is not null was just checked to be an index of the dictionary.
+        Ok(Arc::new(unsafe { DictionaryArray::new_unchecked(Int32Array::new(codes.into(), nulls), entries) }))
+    }
+}
+
+impl<V: Values> Column for Flat<V> {
+    fn skip(&mut self, mut rows: usize) -> Outcome<()> {
+        while rows > 0 && self.rows_left == 0 {
+            let page = self.pages.reader.peek_next_page()?.ok_or_else(miscounted)?;
+            match page.num_levels.filter(|&page_rows| !page.is_dict && page_rows <= rows) {
+                Some(page_rows) => rows -= self.pages.reader.skip_next_page().map(|()| page_rows)?,
+                None => self.load_page()?,
+            }
+        }
+        (0..rows).step_by(SLICE_ROWS).try_for_each(|start| self.read(SLICE_ROWS.min(rows - start)).map(drop))
+    }
+
+    fn read(&mut self, rows: usize) -> Outcome<ArrayRef> {
+        let (mut items, mut valid) = (Vec::with_capacity(rows), BooleanBufferBuilder::new(rows));
+        while valid.len() < rows {
+            while self.rows_left == 0 {
+                self.load_page()?;
+            }
+            let taken = self.rows_left.min(rows - valid.len());
+            self.rows_left -= taken;
+            let count = self.read_levels(taken, &mut valid)?;
+            if matches!(self.stored, Stored::Plain(_)) {
+                self.look_up(&mut items)?;
+            }
+            match &mut self.stored {
+                Stored::Plain(page) => self.values.read(page, count, &mut items)?,
+                Stored::Codes(codes) => codes.read(count, &mut self.codes)?,
+            }
+        }
+        let nulls = (items.len() + self.codes.len() < rows).then(|| NullBuffer::new(valid.finish()));
+        if self.is_key && items.is_empty() && !self.codes.is_empty() {
+            return self.coded_array(nulls);
+        }
+        self.look_up(&mut items)?;
+        self.values.array(spread(items, nulls.as_ref()), nulls)
+    }
+}
+
+/// Moves each of `items` to the next row that is not null.
+fn spread<T: Copy + Default>(items: Vec<T>, nulls: Option<&NullBuffer>) -> Vec<T> {
+    let Some(nulls) = nulls else { return items };
+    let mut rows = vec![T::default(); nulls.len()];
+    nulls.valid_indices().zip(items).for_each(|(row, item)| rows[row] = item);
+    rows
+}

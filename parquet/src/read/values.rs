@@ -1,0 +1,118 @@
+//! Plainly encoded values, and the arrays that they become.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayData, ArrayRef, BinaryViewArray, make_array, make_view};
+use arrow::buffer::{Buffer, NullBuffer};
+use arrow::datatypes::{ArrowNativeType, DataType};
+use bytes::{Buf, Bytes};
+
+use super::cut_off;
+use crate::{INLINE, Outcome};
+
+/// The values of one type.
+pub(super) trait Values: Send + 'static {
+    /// What an array has for each of them.
+    type Item: ArrowNativeType;
+
+    /// Moves `count` values from the front of `page` to `out`.
+    fn read(&mut self, page: &mut Bytes, count: usize, out: &mut Vec<Self::Item>) -> Outcome<()>;
+
+    /// Says that the items so far are the dictionary's, and so may come again in every array.
+    fn keep(&mut self) {}
+
+    /// The array of `items`, which were read since the last array or are the dictionary's.
+    fn array(&mut self, items: Vec<Self::Item>, nulls: Option<NullBuffer>) -> Outcome<ArrayRef>;
+}
+
+/// Values of this type, which the function makes of `N` bytes each.
+pub(super) struct Numbers<F, const N: usize>(pub DataType, pub F);
+
+impl<T: ArrowNativeType, F: Fn([u8; N]) -> T + Send + 'static, const N: usize> Values for Numbers<F, N> {
+    type Item = T;
+
+    fn read(&mut self, page: &mut Bytes, count: usize, out: &mut Vec<T>) -> Outcome<()> {
+        out.extend(page.as_chunks().0.get(..count).ok_or_else(cut_off)?.iter().map(|&bytes| self.1(bytes)));
+        page.advance(count * N);
+        Ok(())
+    }
+
+    fn array(&mut self, items: Vec<T>, nulls: Option<NullBuffer>) -> Outcome<ArrayRef> {
+        let builder = ArrayData::builder(self.0.clone()).len(items.len()).nulls(nulls);
+        Ok(make_array(builder.add_buffer(Buffer::from_vec(items)).build()?))
+    }
+}
+
+/// Text or bytes, as views of the pages.
+pub(super) struct Strings {
+    is_text: bool,
+    buffers: Vec<Buffer>,
+    kept: usize,
+}
+
+impl Strings {
+    pub fn new(is_text: bool) -> Strings {
+        Strings { is_text, buffers: Vec::new(), kept: 0 }
+    }
+}
+
+impl Values for Strings {
+    type Item = u128;
+
+    fn read(&mut self, page: &mut Bytes, count: usize, out: &mut Vec<u128>) -> Outcome<()> {
+        let (buffer, bytes) = (self.buffers.len() as u32, &page[..]);
+        let value = |at: usize| {
+            let (length, rest) = bytes.get(at..)?.split_first_chunk()?;
+            rest.get(..u32::from_le_bytes(*length) as usize)
+        };
+        let (mut at, mut longest) = (0, 0);
+        out.reserve(count.min(bytes.len() / 4));
+        for _ in 0..count {
+            let value = value(at).ok_or_else(cut_off)?;
+            // The length and the bytes after it are laid out as in a view.
+            out.push(match bytes[at..].first_chunk().map(|start| u128::from_le_bytes(*start)) {
+                Some(start) if value.len() <= INLINE => start & SHORT_VIEWS[value.len()],
+                Some(start) => u128::from(start as u64) | u128::from(buffer) << 64 | (at as u128 + 4) << 96,
+                None => make_view(value, buffer, at as u32 + 4),
+            });
+            (at, longest) = (at + 4 + value.len(), longest.max(value.len()));
+        }
+        // Short lengths are ASCII, so no character can span two values, and one check does for all.
+        let is_text = |bytes: &[u8]| simdutf8::basic::from_utf8(bytes).is_ok();
+        let starts = std::iter::successors(Some(0), |&start| Some(start + 4 + value(start)?.len()));
+        let all_text =
+            || if longest < 0x80 { is_text(&bytes[..at]) } else { starts.take(count).filter_map(value).all(is_text) };
+        if self.is_text && !all_text() {
+            return Err("a text column has bytes that are not UTF-8".into());
+        }
+        if longest > INLINE {
+            self.buffers.push(page.clone().into());
+        }
+        page.advance(at);
+        Ok(())
+    }
+
+    fn keep(&mut self) {
+        self.kept = self.buffers.len();
+    }
+
+    fn array(&mut self, views: Vec<u128>, nulls: Option<NullBuffer>) -> Outcome<ArrayRef> {
+        let buffers = self.buffers.as_slice().into();
+        self.buffers.truncate(self.kept);
+        // SAFETY: `read` made each view, of bytes that are within it or in these buffers; a null is the empty view.
+        let bytes = unsafe { BinaryViewArray::new_unchecked(views.into(), buffers, nulls) };
+        // SAFETY: `read` checked that text is UTF-8.
+        Ok(if self.is_text { Arc::new(unsafe { bytes.to_string_view_unchecked() }) } else { Arc::new(bytes) })
+    }
+}
+
+/// For each length up to 12, the bits of a view that hold the length and the bytes.
+const SHORT_VIEWS: [u128; 13] = {
+    let mut masks = [0; 13];
+    let mut length = 0;
+    while length < masks.len() {
+        masks[length] = u128::MAX >> (8 * (12 - length));
+        length += 1;
+    }
+    masks
+};

@@ -1,0 +1,148 @@
+//! Our pages against those of the `parquet` crate, in both directions.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, Float64Array, Int64Array, RecordBatch, StringViewArray};
+use arrow::compute::{cast, concat};
+use arrow::datatypes::{DataType, SchemaRef, TimeUnit};
+use bytes::Bytes;
+use fastrand::Rng;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::basic::{Compression, Encoding};
+use parquet::file::properties::{WriterProperties, WriterVersion};
+use parquet::file::statistics::Statistics;
+
+use crate::{Outcome, Purpose, RowGroupReader, RowGroupWriter};
+
+fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())].clone()
+}
+
+fn batch_of(column: ArrayRef) -> RecordBatch {
+    RecordBatch::try_from_iter([("a", column)]).unwrap()
+}
+
+fn random_batch(random: &mut Rng, rows: usize) -> RecordBatch {
+    use DataType::*;
+    let (null_odds, range) = (pick(random, &[0, 0, 10, 100]), pick(random, &[0, 3, 500, 1 << 20]));
+    let mut numbers: Vec<_> =
+        (0..rows).map(|_| (random.usize(..100) >= null_odds).then(|| random.i64(-range..=range))).collect();
+    numbers[..random.usize(..rows)].sort_unstable();
+    let decimals = [9, 18, 25, 38].map(|digits| Decimal128(digits, 2));
+    let others = [Int16, Int32, Int64, UInt64, Float32, Float64, Date32, Timestamp(TimeUnit::Microsecond, None)];
+    let data_type = pick(random, &[&decimals[..], &others, &[Utf8View, Utf8View, Utf8View, BinaryView]].concat());
+    let longest = pick(random, &[2, 9, 70]);
+    let text = |number: i64| format!("é{number}").repeat(number.rem_euclid(longest) as usize);
+    batch_of(match data_type {
+        Utf8View | BinaryView => {
+            cast(&numbers.iter().map(|number| number.map(text)).collect::<StringViewArray>(), &data_type).unwrap()
+        }
+        _ => cast(&Int64Array::from(numbers), &data_type).unwrap(),
+    })
+}
+
+fn written_by_the_crate(batch: &RecordBatch, random: &mut Rng) -> Vec<u8> {
+    let properties = WriterProperties::builder()
+        .set_writer_version(pick(random, &[WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0]))
+        .set_compression(pick(random, &[Compression::UNCOMPRESSED, Compression::SNAPPY]))
+        .set_encoding(Encoding::PLAIN)
+        .set_dictionary_enabled(random.usize(..5) > 0)
+        .set_dictionary_page_size_limit(pick(random, &[300, 1 << 20]))
+        .set_write_batch_size(random.usize(20..200))
+        .set_data_page_row_count_limit(random.usize(20..900));
+    let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), Some(properties.build())).unwrap();
+    writer.write(batch).unwrap();
+    writer.into_inner().unwrap()
+}
+
+fn written_here(batch: &RecordBatch, purpose: Purpose, random: &mut Rng) -> Vec<u8> {
+    let (rows, step) = (batch.num_rows(), random.usize(1..=batch.num_rows()));
+    let mut writer = RowGroupWriter::new(&batch.slice(0, pick(random, &[1, rows])), purpose).unwrap();
+    (0..rows).step_by(step).for_each(|start| writer.write(&batch.slice(start, step.min(rows - start))).unwrap());
+    let mut bytes = b"label".to_vec();
+    writer.finish(&mut bytes).unwrap();
+    bytes.strip_prefix(b"label").unwrap().to_vec()
+}
+
+fn footer(file: &Bytes, schema: SchemaRef) -> Outcome<ArrowReaderMetadata> {
+    Ok(ArrowReaderMetadata::load(file, ArrowReaderOptions::new().with_schema(schema))?)
+}
+
+fn read_here(file: Bytes, like: &RecordBatch, skipped: usize, random: &mut Rng) -> Outcome<ArrayRef> {
+    let (footer, rows) = (footer(&file, like.schema())?, skipped..like.num_rows());
+    let mut pieces = Vec::new();
+    for batch in RowGroupReader::new(file, &footer, (0, rows), &[(0, random.bool())], random.usize(1..400))? {
+        let piece = batch?.column(0).clone();
+        piece.to_data().validate_full().unwrap();
+        pieces.push(cast(&piece, like.column(0).data_type())?);
+    }
+    Ok(concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
+}
+
+fn statistics(file: Vec<u8>, like: &RecordBatch) -> Statistics {
+    footer(&file.into(), like.schema()).unwrap().metadata().row_group(0).column(0).statistics().unwrap().clone()
+}
+
+#[test]
+fn the_crates_pages_read_back_from_any_row_in_batches_of_any_size() {
+    let mut random = Rng::with_seed(6);
+    for _ in 0..200 {
+        let rows = random.usize(1..1500);
+        let (batch, skipped) = (random_batch(&mut random, rows), random.usize(..rows) * random.usize(..2));
+        let read = read_here(written_by_the_crate(&batch, &mut random).into(), &batch, skipped, &mut random).unwrap();
+        assert_eq!(&read, &batch.column(0).slice(skipped, rows - skipped));
+    }
+}
+
+#[test]
+fn the_crate_reads_our_pages_and_finds_its_own_bounds() {
+    let mut random = Rng::with_seed(7);
+    for round in 0..150 {
+        let rows = if round % 15 == 0 { 50_000 } else { random.usize(1..1500) };
+        let (batch, purpose) = (random_batch(&mut random, rows), pick(&mut random, &[Purpose::Output, Purpose::Spill]));
+        let file = Bytes::from(written_here(&batch, purpose, &mut random));
+        let footer = footer(&file, batch.schema()).unwrap();
+        let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), footer).with_batch_size(rows);
+        assert_eq!(reader.build().unwrap().next().unwrap().unwrap().columns(), batch.columns());
+        assert_eq!(&read_here(file.clone(), &batch, 0, &mut random).unwrap(), batch.column(0));
+        if purpose == Purpose::Output {
+            let [ours, theirs] =
+                [file.into(), written_by_the_crate(&batch, &mut random)].map(|f| statistics(f, &batch));
+            assert_eq!(ours.null_count_opt(), theirs.null_count_opt());
+            assert!(!theirs.min_is_exact() || ours.min_bytes_opt() == theirs.min_bytes_opt(), "{ours} {theirs}");
+            assert!(!theirs.max_is_exact() || ours.max_bytes_opt() == theirs.max_bytes_opt(), "{ours} {theirs}");
+        }
+    }
+}
+
+#[test]
+fn bounds_leave_out_nans_and_hold_long_text() {
+    let bounds = |column: ArrayRef| {
+        let batch = batch_of(column);
+        let statistics = statistics(written_here(&batch, Purpose::Output, &mut Rng::with_seed(1)), &batch);
+        [statistics.min_bytes_opt(), statistics.max_bytes_opt()].map(|bound| bound.unwrap().to_vec())
+    };
+    let floats = Float64Array::from(vec![f64::NAN, 0.0, -0.0, 2.5, -f64::NAN]);
+    assert_eq!(bounds(Arc::new(floats)), [(-0.0_f64).to_le_bytes(), 2.5_f64.to_le_bytes()]);
+    let text = StringViewArray::from(vec!["日".repeat(30), format!("日{}", "\u{10ffff}".repeat(30))]);
+    assert_eq!(bounds(Arc::new(text)), ["日".repeat(21).into_bytes(), "旦".into()]);
+}
+
+#[test]
+fn damaged_pages_give_an_error_or_a_valid_array() {
+    let mut random = Rng::with_seed(8);
+    let mut errors = 0;
+    for _ in 0..600 {
+        let batch = random_batch(&mut random, 200);
+        if matches!(batch.column(0).data_type(), DataType::Int16 | DataType::Decimal128(25, _)) {
+            continue;
+        }
+        let mut bytes = written_by_the_crate(&batch, &mut random);
+        let footer = u32::from_le_bytes(bytes[bytes.len() - 8..][..4].try_into().unwrap()) as usize;
+        let at = random.usize(4..bytes.len() - 8 - footer);
+        bytes[at] = random.u8(..);
+        errors += usize::from(read_here(bytes.into(), &batch, 0, &mut random).is_err());
+    }
+    assert!(errors > 50);
+}
