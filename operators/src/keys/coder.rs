@@ -1,10 +1,10 @@
 //! Numbers the distinct values of one column, in the order in which they first appear.
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, DictionaryArray, UInt32Array};
-use arrow::buffer::NullBuffer;
+use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Int32Type};
-use millrun_engine::Result;
+use millrun_engine::{Result, highest, vectorized};
 
 use super::interner::{Interner, Views, short_view};
 use super::{Form, as_bytes, canonical, from_bytes, from_words, to_bytes, to_words};
@@ -23,18 +23,27 @@ struct Direct {
 
 impl Direct {
     /// Fills in the numbers that are known, and lists the other rows.
-    fn look_up(&self, indexes: impl Iterator<Item = u64>, nulls: Option<&NullBuffer>, numbers: &mut [u32]) -> Vec<u32> {
-        let mut highest = 0;
-        for (index, number) in indexes.zip(numbers.iter_mut()) {
-            *number = usize::try_from(index).ok().and_then(|index| self.numbers.get(index)).map_or(UNKNOWN, |n| *n);
-            highest = highest.max(*number);
+    fn look_up<T: Copy>(
+        &self,
+        keys: &[T],
+        index: impl Fn(T) -> u64,
+        nulls: Option<&NullBuffer>,
+        numbers: &mut [u32],
+    ) -> Vec<u32> {
+        let known = self.numbers.as_slice();
+        let number = |key| usize::try_from(index(key)).ok().and_then(|index| known.get(index)).map_or(UNKNOWN, |n| *n);
+        let ((key_blocks, last_keys), (blocks, last)) = (keys.as_chunks::<8>(), numbers.as_chunks_mut::<8>());
+        for (keys, block) in key_blocks.iter().zip(blocks) {
+            keys.iter().zip(block).for_each(|(&key, slot)| *slot = number(key));
         }
+        last_keys.iter().zip(last).for_each(|(&key, slot)| *slot = number(key));
         if let Some(nulls) = nulls.filter(|nulls| nulls.null_count() > 0) {
             (!nulls.inner()).set_indices().for_each(|row| numbers[row] = UNKNOWN);
-        } else if highest != UNKNOWN {
+        } else if highest(numbers) != UNKNOWN {
             return Vec::new();
         }
-        (0..numbers.len() as u32).filter(|&row| numbers[row as usize] == UNKNOWN).collect()
+        let unknown = vectorized(|| BooleanBuffer::collect_bool(numbers.len(), |row| numbers[row] == UNKNOWN));
+        unknown.set_indices_u32().collect()
     }
 
     fn remember(&mut self, index: u64, number: u32) {
@@ -63,23 +72,25 @@ impl Numbering {
         self.interner.memory() + self.direct.numbers.capacity() * size_of::<u32>()
     }
 
-    pub fn words(&mut self, words: &[u64], nulls: Option<&NullBuffer>, numbers: &mut [u32]) {
+    pub fn words<T: Copy + Into<u64>>(&mut self, words: &[T], nulls: Option<&NullBuffer>, numbers: &mut [u32]) {
+        let view = |word: T| short_view(word.into().into());
         if self.direct.numbers.is_empty() {
-            let views: Vec<u128> = words.iter().map(|&word| short_view(word.into())).collect();
+            let views: Vec<u128> = words.iter().copied().map(view).collect();
             self.interner.intern(Views { views: &views, buffers: &[], nulls }, numbers);
-            return self.fit_direct(words.iter().copied());
+            return self.fit_direct(words.iter().map(|&word| word.into()));
         }
         let base = self.base as u64;
-        let missed = self.direct.look_up(words.iter().map(|word| word.wrapping_sub(base)), nulls, numbers);
+        let index = |word: T| word.into().wrapping_sub(base);
+        let missed = self.direct.look_up(words, index, nulls, numbers);
         if missed.is_empty() {
             return;
         }
-        let views: Vec<u128> = missed.iter().map(|&row| short_view(words[row as usize].into())).collect();
+        let views: Vec<u128> = missed.iter().map(|&row| view(words[row as usize])).collect();
         let is_valid = |row: &u32| nulls.is_none_or(|nulls| nulls.is_valid(*row as usize));
         let missed_nulls = nulls.map(|_| missed.iter().map(is_valid).collect::<NullBuffer>());
         let keys = Views { views: &views, buffers: &[], nulls: missed_nulls.as_ref() };
-        self.intern_missed(keys, &missed, numbers, |row| words[row].wrapping_sub(base));
-        self.fit_direct(missed.iter().filter(|row| is_valid(row)).map(|&row| words[row as usize]));
+        self.intern_missed(keys, &missed, numbers, |row| index(words[row]));
+        self.fit_direct(missed.iter().filter(|row| is_valid(row)).map(|&row| words[row as usize].into()));
     }
 
     fn intern_missed(&mut self, keys: Views<'_>, missed: &[u32], numbers: &mut [u32], index: impl Fn(usize) -> u64) {
@@ -168,7 +179,7 @@ impl Coder {
             self.numbering.direct.numbers = vec![UNKNOWN; values.len()];
         }
         let codes = column.keys().values();
-        let missed = self.numbering.direct.look_up(codes.iter().map(|&code| code as u64), column.nulls(), numbers);
+        let missed = self.numbering.direct.look_up(codes, |code| u64::from(code as u32), column.nulls(), numbers);
         if !missed.is_empty() {
             let missed = UInt32Array::from(missed);
             let bytes = as_bytes(&cast(&take(values, &take(column.keys(), &missed, None)?, None)?, &self.data_type)?);

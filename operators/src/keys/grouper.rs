@@ -2,7 +2,7 @@
 
 use arrow::array::{ArrayRef, BinaryViewBuilder};
 use arrow::datatypes::DataType;
-use millrun_engine::Result;
+use millrun_engine::{Result, vectorized};
 
 use super::coder::{Coder, Numbering};
 use super::interner::{Views, short_view};
@@ -118,9 +118,9 @@ impl Packed {
 
     fn number(&mut self, columns: &[Vec<u32>], groups: &mut [u32]) {
         if self.bits() <= TIGHT_BITS {
-            let mut words = vec![0; groups.len()];
+            let mut words = vec![0_u32; groups.len()];
             for (numbers, shift) in columns.iter().zip(self.shifts()) {
-                words.iter_mut().zip(numbers).for_each(|(word, &number)| *word |= u64::from(number) << shift);
+                vectorized(|| words.iter_mut().zip(numbers).for_each(|(word, &number)| *word |= number << shift));
             }
             self.numbering.words(&words, None, groups);
         } else if self.bits() <= SHORT_BITS {
@@ -150,8 +150,13 @@ impl Packed {
                 .map(|column| (0..groups.len()).map(|row| number(row, column)).collect())
                 .collect();
         }
+        let keys: Vec<u128> = groups.iter().map(|&group| interner.short_bits(group)).collect();
         let column = |(shift, width): (u32, &u32)| {
-            groups.iter().map(|&group| (interner.short_bits(group) >> shift & ((1 << width) - 1)) as u32).collect()
+            // Eight bytes that hold the column spare a shift of all sixteen.
+            let (start, mask) = ((shift as usize / 8).min(8), (1 << width) - 1);
+            let word =
+                |key: &u128| key.to_le_bytes()[start..].first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
+            keys.iter().map(|key| (word(key) >> (shift - 8 * start as u32) & mask) as u32).collect()
         };
         self.shifts().zip(&self.widths).map(column).collect()
     }

@@ -16,15 +16,13 @@ use arrow::array::{BinaryViewArray, make_view};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
 use foldhash::fast::RandomState;
 
-use super::hash::mix;
+use super::stride::{self, INLINE, NO_HASHES, NUMBER, STRIDE};
 use crate::cpu::{large_table, prefetch};
 
-const INLINE: u32 = 12;
 const LONG: u128 = 13;
 const NULL: u128 = 14;
 const EMPTY: u128 = 15;
 const TAG: u128 = 0xf;
-const NUMBER: u128 = 0xffff_fff0;
 const OFFSET: u128 = 0xffff_ffff << 96;
 
 /// Half of what a slot can hold, so that the batch that crosses these limits still fits.
@@ -33,9 +31,7 @@ const MAX_ARENA: usize = 1 << 31;
 
 /// Up to this many slots stay in cache, and so are kept sparse, for fewer collisions.
 const SPARSE_SLOTS: usize = 1 << 16;
-const PREFETCH_DISTANCE: usize = 24;
-/// The rows that are hashed, and then probed, together.
-const STRIDE: usize = 1024;
+const CACHED_ARENA: usize = 128 << 10;
 
 /// A key of up to 96 bits as a view.
 pub fn short_view(bits: u128) -> u128 {
@@ -63,14 +59,14 @@ pub struct Interner {
     arena: Vec<u8>,
     /// Seeded anew for each table, since sockets bring hostile keys.
     hasher: RandomState,
-    seeds: [u64; 2],
+    seed: u128,
 }
 
 impl Interner {
     pub fn new() -> Interner {
         let hasher = RandomState::default();
-        let seeds = [hasher.hash_one(0), hasher.hash_one(1)];
-        Interner { slots: vec![EMPTY; 64], keys: Vec::new(), arena: Vec::new(), hasher, seeds }
+        let seed = u128::from(hasher.hash_one(0)) << 64 | u128::from(hasher.hash_one(1));
+        Interner { slots: vec![EMPTY; 64], keys: Vec::new(), arena: Vec::new(), hasher, seed }
     }
 
     pub fn len(&self) -> usize {
@@ -88,45 +84,38 @@ impl Interner {
     /// Writes the number of each key to `numbers`.
     pub fn intern(&mut self, keys: Views<'_>, numbers: &mut [u32]) {
         let nulls = keys.nulls.filter(|nulls| nulls.null_count() > 0);
-        let mut hashes = [0; STRIDE + PREFETCH_DISTANCE];
-        let mut rows = [0; STRIDE];
-        for (stride, (views, numbers)) in keys.views.chunks(STRIDE).zip(numbers.chunks_mut(STRIDE)).enumerate() {
-            let is_null = |row: usize| nulls.is_some_and(|nulls| nulls.is_null(stride * STRIDE + row));
-
-            // The first two passes have no branch that depends on the data. They list the rows that need more.
-            let mut long = 0;
-            for (row, (&view, hash)) in views.iter().zip(&mut hashes).enumerate() {
-                *hash = self.short_hash(view);
-                rows[long % STRIDE] = row as u16;
-                long += usize::from(view as u32 > INLINE);
+        let mut hashes = NO_HASHES;
+        for (index, (views, numbers)) in keys.views.chunks(STRIDE).zip(numbers.chunks_mut(STRIDE)).enumerate() {
+            let nulls = nulls.map(|nulls| nulls.slice(index * STRIDE, views.len()));
+            let is_valid = |row: usize| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
+            let long = stride::hash(views, self.seed, &mut hashes);
+            long.for_each(|row| {
+                if is_valid(row) {
+                    hashes[row] = (self.hasher.hash_one(keys.long_bytes(views[row])) >> 32) as u32;
+                }
+            });
+            let mut missed = long.clone();
+            stride::probe(&self.slots, views, &hashes, numbers, &mut missed);
+            if self.arena.len() > CACHED_ARENA {
+                long.for_each(|row| {
+                    let slot = self.slots[hashes[row] as usize & (self.slots.len() - 1)];
+                    prefetch(self.arena.as_ptr().wrapping_add((slot >> 96) as usize));
+                });
             }
-            for row in rows[..long].iter().map(|&row| usize::from(row)).filter(|&row| !is_null(row)) {
-                hashes[row] = (self.hasher.hash_one(keys.long_bytes(views[row])) >> 32) as u32;
-            }
-            let mut missed = 0;
-            let (slots, mask) = (self.slots.as_slice(), self.slots.len() - 1);
-            for (row, (&view, number)) in views.iter().zip(numbers.iter_mut()).enumerate() {
-                prefetch(slots.as_ptr().wrapping_add(hashes[row + PREFETCH_DISTANCE] as usize & mask));
-                let slot = slots[hashes[row] as usize & mask];
-                *number = slot as u32 >> 4;
-                rows[missed % STRIDE] = row as u16;
-                missed += usize::from((slot & !NUMBER != view) | (view as u32 > INLINE) | is_null(row));
-            }
-
-            for row in rows[..missed].iter().map(|&row| usize::from(row)) {
+            nulls.iter().for_each(|nulls| (!nulls.inner()).set_indices().for_each(|row| missed.add(row, true)));
+            missed.for_each(|row| {
                 numbers[row] = match views[row] {
-                    _ if is_null(row) => self.short(NULL, self.short_hash(NULL)),
+                    _ if !is_valid(row) => self.short(NULL, self.short_hash(NULL)),
                     view if view as u32 <= INLINE => self.short(view, hashes[row]),
                     view => self.long(keys.long_bytes(view), hashes[row]),
                 };
-            }
+            });
         }
     }
 
     #[inline(always)]
     fn short_hash(&self, view: u128) -> u32 {
-        let mixed = mix(view as u64 ^ self.seeds[0], (view >> 64) as u64 ^ self.seeds[1]);
-        (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+        stride::short_hash(view, self.seed)
     }
 
     /// The number in the first slot that `matches`, or else the index of the empty slot that ends the search.

@@ -4,6 +4,7 @@ mod coder;
 mod grouper;
 mod hash;
 mod interner;
+mod stride;
 
 use std::sync::Arc;
 

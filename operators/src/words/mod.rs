@@ -88,7 +88,7 @@ impl Tokenizer {
         let mut text = self.normalizer.copy(&self.text, &mut complex);
         scan::find_edges(&text, &mut self.edges);
         let words = self.edges.as_chunks::<2>().0;
-        let mut views: Vec<u128> = words.iter().map(|&[start, end]| scan::view(&text, start, end)).collect();
+        let mut views = scan::views(&text, words);
 
         let mut next = 0;
         for offset in complex {
