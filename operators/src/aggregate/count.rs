@@ -36,7 +36,7 @@ impl Accumulator for Counts {
             (counts, Some(nulls)) if nulls.null_count() > 0 => {
                 groups.iter().zip(&nulls).for_each(|(&group, valid)| counts[group as usize] += i64::from(valid));
             }
-            (counts, _) => groups.iter().for_each(|&group| counts[group as usize] += 1),
+            _ => self.0.fold(groups, group_count, None, |count, _| *count += 1),
         }
         Ok(())
     }

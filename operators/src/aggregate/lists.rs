@@ -10,6 +10,7 @@ use millrun_engine::{Error, Result};
 
 use super::key::{Codec, Key};
 use super::slots::Slots;
+use crate::cpu::prefetch;
 
 const FIRST_PAGE: usize = 64;
 const LARGEST_PAGE: usize = 1 << 15;
@@ -73,7 +74,10 @@ impl<K: Key> Store<K> {
         if room.start == room.end {
             *room = self.new_room(room.link, 1);
         }
-        self.pages[room.page as usize][usize::from(room.start)] = key;
+        let slot = &mut self.pages[room.page as usize][usize::from(room.start)];
+        // Stores that miss the cache wait for each other, but prefetches overlap.
+        prefetch(slot);
+        *slot = key;
         room.start += 1;
     }
 }
@@ -94,7 +98,13 @@ impl<K: Key> Lists<K> {
     {
         let (column, nulls) = codec.read::<K>(array)?;
         let (keys, store) = (&column.as_ref()[..groups.len()], &mut self.store);
-        self.rooms.fold(groups, group_count, nulls.as_ref(), move |room, row| store.push(room, keys[row].clone()));
+        self.rooms.fold(
+            groups,
+            group_count,
+            nulls.as_ref(),
+            #[inline(always)]
+            move |room, row| store.push(room, keys[row].clone()),
+        );
         Ok(())
     }
 

@@ -1,6 +1,15 @@
 //! State of a fixed size for each group, and the loop that folds a batch into it.
 
 use arrow::buffer::NullBuffer;
+use millrun_engine::highest;
+
+use crate::cpu::prefetch;
+
+/// The rows of one turn of the loop.
+const BLOCK: usize = 8;
+/// Slots of more than this many bytes in all are fetched some blocks ahead.
+const CACHED_BYTES: usize = 512 << 10;
+const BLOCKS_AHEAD: usize = 4;
 
 /// One `T` for each group, in one allocation.
 pub(super) struct Slots<T> {
@@ -32,6 +41,11 @@ impl<T: Clone> Slots<T> {
         &mut self.grown(group as usize + 1)[group as usize]
     }
 
+    /// Moves `count` on past the slots that pass `test`.
+    pub fn advance_while(&self, count: &mut usize, test: impl Fn(&T) -> bool) {
+        *count += self.slots[*count..].iter().take_while(|slot| test(slot)).count();
+    }
+
     /// The states of `groups`.
     pub fn select(&self, groups: &[u32]) -> impl ExactSizeIterator<Item = &T> {
         groups.iter().map(|&group| self.get(group))
@@ -58,8 +72,22 @@ impl<T: Clone> Slots<T> {
                 *only = slot;
             }
             (slots, None) => {
-                for (row, &group) in groups.iter().enumerate() {
-                    add(&mut slots[group as usize], row);
+                assert!(groups.is_empty() || (highest(groups) as usize) < slots.len());
+                let (blocks, rest) = groups.as_chunks::<BLOCK>();
+                let is_large = size_of_val(slots) > CACHED_BYTES;
+                for (index, &block) in blocks.iter().enumerate() {
+                    if is_large && let Some(ahead) = blocks.get(index + BLOCKS_AHEAD) {
+                        ahead.iter().for_each(|&group| prefetch(slots.as_ptr().wrapping_add(group as usize)));
+                    }
+                    // SAFETY: a block lies within the rows. Knowing so spares `add` its bounds checks.
+                    unsafe { std::hint::assert_unchecked(index * BLOCK + (BLOCK - 1) < groups.len()) };
+                    for (offset, group) in block.into_iter().enumerate() {
+                        // SAFETY: the highest group has a slot.
+                        add(unsafe { slots.get_unchecked_mut(group as usize) }, index * BLOCK | offset);
+                    }
+                }
+                for row in groups.len() - rest.len()..groups.len() {
+                    add(&mut slots[groups[row] as usize], row);
                 }
             }
             (slots, Some(nulls)) => {

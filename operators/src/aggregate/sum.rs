@@ -7,7 +7,7 @@ use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::datatypes::{
     DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType, Decimal128Type, Decimal256Type, DecimalType, i256,
 };
-use millrun_engine::{Error, Result, Usage};
+use millrun_engine::{Error, Result, Usage, highest, vectorized};
 
 use super::numbers::{
     Quantity, conform, floats, from_integers, integers, is_wide, not_a_number, plain_types, raw, relabel, wide_integers,
@@ -165,6 +165,10 @@ struct ExactSums<T> {
     quantity: Quantity,
     slots: Slots<(i64, T)>,
     carries: Carries,
+    /// No low part is further from zero than this.
+    reach: u64,
+    /// This many leading groups are known not to be empty.
+    filled: usize,
 }
 
 struct Carries {
@@ -188,11 +192,23 @@ impl Carries {
 
 /// An integer of one of the widths that are summed.
 trait Addend: Copy {
+    /// Its low 64 bits.
+    fn low(self) -> i64;
+    /// Its distance from zero, or one less; at least `i64::MAX` if it needs more than 64 bits.
+    fn magnitude(self) -> u64;
     fn narrow(self) -> Option<i64>;
     fn widen(self) -> i256;
 }
 
 impl Addend for i64 {
+    fn low(self) -> i64 {
+        self
+    }
+
+    fn magnitude(self) -> u64 {
+        (self ^ self >> 63) as u64
+    }
+
     fn narrow(self) -> Option<i64> {
         Some(self)
     }
@@ -203,6 +219,14 @@ impl Addend for i64 {
 }
 
 impl Addend for i128 {
+    fn low(self) -> i64 {
+        self as i64
+    }
+
+    fn magnitude(self) -> u64 {
+        self.narrow().map_or(u64::MAX, i64::magnitude)
+    }
+
     fn narrow(self) -> Option<i64> {
         self.try_into().ok()
     }
@@ -213,6 +237,14 @@ impl Addend for i128 {
 }
 
 impl Addend for i256 {
+    fn low(self) -> i64 {
+        self.as_i128() as i64
+    }
+
+    fn magnitude(self) -> u64 {
+        self.narrow().map_or(u64::MAX, i64::magnitude)
+    }
+
     fn narrow(self) -> Option<i64> {
         self.to_i128()?.narrow()
     }
@@ -237,7 +269,7 @@ fn to_float(value: i256) -> f64 {
 impl<T: Tally> ExactSums<T> {
     fn new(argument: DataType, quantity: Quantity) -> Self {
         let carries = Carries { slots: Slots::new(i256::ZERO), overflowed: false };
-        ExactSums { argument, quantity, slots: Slots::new((EMPTY, T::default())), carries }
+        ExactSums { argument, quantity, slots: Slots::new((EMPTY, T::default())), carries, reach: 0, filled: 0 }
     }
 
     fn add(&mut self, groups: &[u32], group_count: usize, sums: &ArrayRef, rows: impl Fn(usize) -> i64) -> Result<()> {
@@ -263,6 +295,19 @@ impl<T: Tally> ExactSums<T> {
         rows: impl Fn(usize) -> i64,
     ) {
         let (values, carries) = (&values[..groups.len()], &mut self.carries);
+        let bound = vectorized(
+            #[inline(always)]
+            || values.iter().fold(0, |bits, value| bits | value.magnitude()),
+        )
+        .saturating_add(1);
+        self.reach = self.reach.saturating_add(bound.saturating_mul(values.len() as u64));
+        self.slots.advance_while(&mut self.filled, |slot| slot.0 != EMPTY);
+        if self.reach <= i64::MAX as u64 && (self.filled >= group_count || (highest(groups) as usize) < self.filled) {
+            return self.slots.fold(groups, group_count, nulls.as_ref(), move |(low, tally), row| {
+                *low += values[row].low();
+                tally.add(rows(row));
+            });
+        }
         self.slots.fold(groups, group_count, nulls.as_ref(), move |(low, tally), row| {
             let (before, value) = (if *low == EMPTY { 0 } else { *low }, values[row]);
             *low = match value.narrow().and_then(|value| before.checked_add(value)) {
