@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use millrun_engine::{Context, Counter, Operator, Outbox, Packet, Result, Share, Step, counter};
 
-use super::{Fold, Table};
+use super::{Fold, Table, pause};
 
 /// A larger table would cost more in cache misses than it saves in the shuffle.
 const MAX_BYTES: usize = 256 << 20;
 /// From this many groups on, the combiner checks that keys repeat.
 const TRIAL_GROUPS: usize = 200_000;
-/// After a trial that failed, this many times its rows pass through before the next.
-const PAUSE: usize = 32;
 
 /// Gives state for the rows that it takes. When keys hardly repeat, it steps aside and gives the rows.
 pub struct Combiner {
@@ -53,8 +51,8 @@ impl Operator for Combiner {
         self.table.add(&packet.batch)?;
         self.rows_in_table += rows;
         let is_full = self.table.is_full(self.share.bytes().min(MAX_BYTES));
-        if (is_full || self.table.count() >= TRIAL_GROUPS) && self.table.count() > self.rows_in_table / 4 * 3 {
-            self.rows_to_pass = self.rows_in_table * PAUSE;
+        if is_full || self.table.count() >= TRIAL_GROUPS {
+            self.rows_to_pass = pause(self.table.count(), self.rows_in_table);
         }
         if is_full || self.rows_to_pass > 0 { self.end(out) } else { Ok(()) }
     }

@@ -46,3 +46,8 @@ impl Fold {
         Ok(Table::new(self)?.finish(&[])?.schema())
     }
 }
+
+/// How many rows should go around a table that made `groups` of `rows`, before it is tried again.
+fn pause(groups: usize, rows: usize) -> usize {
+    if groups > rows / 4 * 3 { rows * 32 } else { 0 }
+}

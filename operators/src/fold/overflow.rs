@@ -16,7 +16,7 @@ use millrun_engine::{Context, Error, Result, Share};
 use super::Table;
 use crate::aggregate::SortedValues;
 use crate::batch::{conform, make_batch};
-use crate::keys::hash_rows;
+use crate::keys::{Grouper, hash_rows};
 use crate::sort::{ASCENDING, Cursor, SortPlan, Sorter};
 
 /// An aggregate that keeps its values: its index, and that of its list in the state.
@@ -74,24 +74,28 @@ impl Overflow {
     pub fn add(&mut self, mut table: Table) -> Result<()> {
         let mut next = 0;
         while let Some(groups) = table.slice(&mut next) {
-            let state = table.export(&groups)?;
-            for (ranked, sorter) in &mut self.values {
-                let lists = state.column(ranked.column).as_list::<i64>();
-                let lengths = lists.offsets().lengths().enumerate();
-                let mut owners = lengths.flat_map(|(row, len)| std::iter::repeat_n(row as u32, len)).peekable();
-                let mut start = lists.offsets()[0] as usize;
-                while owners.peek().is_some() {
-                    let rows = UInt32Array::from_iter(owners.by_ref().take(crate::BATCH_ROWS).map(Some));
-                    let mut columns = take_arrays(&state.columns()[..self.keys], &rows, None)?;
-                    let values = UInt64Array::from_iter_values(start as u64..(start + rows.len()) as u64);
-                    columns.push(crate::batch::unpin(arrow::compute::take(lists.values(), &values, None)?)?);
-                    start += rows.len();
-                    sorter.push(with_hash(columns, rows.len(), self.keys, self.seed)?)?;
-                }
-            }
-            let columns = with_counts(&state, self.values.iter().map(|(ranked, _)| ranked));
-            self.states.push(with_hash(columns, groups.len(), self.keys, self.seed)?)?;
+            self.add_state(&table.export(&groups)?)?;
         }
+        Ok(())
+    }
+
+    pub fn add_state(&mut self, state: &RecordBatch) -> Result<()> {
+        for (ranked, sorter) in &mut self.values {
+            let lists = state.column(ranked.column).as_list::<i64>();
+            let lengths = lists.offsets().lengths().enumerate();
+            let mut owners = lengths.flat_map(|(row, len)| std::iter::repeat_n(row as u32, len)).peekable();
+            let mut start = lists.offsets()[0] as usize;
+            while owners.peek().is_some() {
+                let rows = UInt32Array::from_iter(owners.by_ref().take(crate::BATCH_ROWS).map(Some));
+                let mut columns = take_arrays(&state.columns()[..self.keys], &rows, None)?;
+                let values = UInt64Array::from_iter_values(start as u64..(start + rows.len()) as u64);
+                columns.push(crate::batch::unpin(arrow::compute::take(lists.values(), &values, None)?)?);
+                start += rows.len();
+                sorter.push(with_hash(columns, rows.len(), self.keys, self.seed)?)?;
+            }
+        }
+        let columns = with_counts(state, self.values.iter().map(|(ranked, _)| ranked));
+        self.states.push(with_hash(columns, state.num_rows(), self.keys, self.seed)?)?;
         Ok(())
     }
 
@@ -157,12 +161,16 @@ impl Replay {
             columns[ranked.column] =
                 Arc::new(LargeListArray::try_new(item.clone(), no_values, values.rest.slice(0, 0), None)?);
         }
-        let groups = table.add(&conform(&loosely(columns, rows)?, &schema)?)?.to_vec();
-        let results = table.finish(&Vec::from_iter(0..table.count() as u32))?;
+        let state = conform(&loosely(columns, rows)?, &schema)?;
+        let keys = &state.columns()[..table.fold().keys];
+        let (groups, firsts) = group_by_hash(spilled.column(0).as_primitive::<UInt64Type>().values(), keys)?;
+        table.accumulate(&state, &groups, firsts.len())?;
+        let keys = if firsts.len() == rows { keys.to_vec() } else { take_arrays(keys, &firsts, None)? };
+        let results = table.finish_as(keys, &Vec::from_iter(0..firsts.len() as u32))?;
 
         let mut columns = results.columns().to_vec();
         for (ranked, values) in &mut self.values {
-            let mut counts = vec![0; table.count()];
+            let mut counts = vec![0; firsts.len()];
             let lengths = spilled.column(1 + ranked.column).as_primitive::<UInt64Type>().values();
             groups.iter().zip(lengths).for_each(|(&group, len)| counts[group as usize] += len);
             if let Some(by_rank) = table.fold().calls[ranked.call].function.by_rank() {
@@ -171,6 +179,32 @@ impl Replay {
         }
         make_batch(results.schema(), columns, results.num_rows())
     }
+}
+
+/// The group of each row, and the first row of each group, for rows in the order of the `hashes` of their `keys`.
+fn group_by_hash(hashes: &[u64], keys: &[ArrayRef]) -> Result<(Vec<u32>, UInt32Array)> {
+    let (mut groups, mut repeats, mut group) = (Vec::with_capacity(hashes.len()), Vec::new(), 0);
+    for (row, hash) in hashes.iter().enumerate() {
+        match row.checked_sub(1).map(|before| hashes[before] == *hash) {
+            Some(true) => repeats.push(row as u32),
+            Some(false) => group += 1,
+            None => {}
+        }
+        groups.push(group);
+    }
+    let (befores, repeats) =
+        (UInt32Array::from_iter_values(repeats.iter().map(|row| row - 1)), UInt32Array::from(repeats));
+    if take_arrays(keys, &befores, None)? != take_arrays(keys, &repeats, None)? {
+        // Two keys have one hash.
+        Grouper::new(keys.iter().map(|key| key.data_type()))?.group(keys, hashes.len(), &mut groups)?;
+    }
+    let mut firsts = Vec::with_capacity(groups.len());
+    for (row, &group) in groups.iter().enumerate() {
+        if group as usize == firsts.len() {
+            firsts.push(row as u32);
+        }
+    }
+    Ok((groups, firsts.into()))
 }
 
 /// `columns` as a batch, whatever their types.
@@ -201,5 +235,19 @@ impl SortedValues for Values {
         let values = self.rest.slice(0, len);
         self.rest = self.rest.slice(len, self.rest.len() - len);
         Ok(values)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::Int64Array;
+
+    use super::*;
+
+    #[test]
+    fn keys_that_share_a_hash_stay_apart() {
+        let group = |keys: Vec<i64>| group_by_hash(&[1, 2, 2, 2, 3], &[Arc::new(Int64Array::from(keys))]).unwrap();
+        assert_eq!(group(vec![5, 6, 6, 6, 7]), (vec![0, 1, 1, 1, 2], vec![0, 1, 4].into()));
+        assert_eq!(group(vec![5, 6, 8, 6, 7]), (vec![0, 1, 2, 1, 3], vec![0, 1, 2, 4].into()));
     }
 }

@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use millrun_engine::{Context, Counter, Operator, Outbox, Packet, Result, Share, Step, counter};
 
 use super::overflow::{Overflow, Replay};
-use super::{Fold, Table};
+use super::{Fold, Table, pause};
 
 /// A table that spills through the sort when it outgrows its share.
 pub struct Folder {
@@ -14,17 +14,25 @@ pub struct Folder {
     share: Share,
     context: Context,
     overflow: Option<Overflow>,
+    rows_in_table: usize,
+    /// How many more rows go straight to the overflow, since the last table hardly shrank its rows.
+    rows_to_pass: usize,
 }
 
 impl Folder {
     /// Starts from `table`.
     pub fn new(table: Table, share: Share, context: &Context) -> Folder {
-        Folder { table, share, context: context.clone(), overflow: None }
+        Folder { table, share, context: context.clone(), overflow: None, rows_in_table: 0, rows_to_pass: 0 }
     }
 
     /// Adds a batch of rows or of state.
     pub fn add(&mut self, batch: &RecordBatch) -> Result<()> {
+        if let Some(overflow) = self.overflow.as_mut().filter(|_| self.rows_to_pass > 0) {
+            self.rows_to_pass = self.rows_to_pass.saturating_sub(batch.num_rows());
+            return overflow.add_state(&self.table.state_of_each(batch)?);
+        }
         self.table.add(batch)?;
+        self.rows_in_table += batch.num_rows();
         if !self.table.is_full(self.share.bytes()) {
             return Ok(());
         }
@@ -32,12 +40,14 @@ impl Folder {
             Some(overflow) => overflow,
             none => none.insert(Overflow::new(&self.table, &self.share, &self.context)?),
         };
+        self.rows_to_pass = pause(self.table.count(), std::mem::take(&mut self.rows_in_table));
         overflow.add(self.table.take()?)
     }
 
     /// The results of all that was added. The folder is then empty again.
     pub fn finish(&mut self) -> Result<Results> {
         let table = self.table.take()?;
+        (self.rows_in_table, self.rows_to_pass) = (0, 0);
         Ok(Results(match self.overflow.take() {
             None => Source::Table(Box::new(table), 0),
             Some(overflow) => Source::Spilled(Box::new(overflow.replay(table)?)),

@@ -12,7 +12,7 @@ use millrun_engine::{Error, Result};
 use super::Fold;
 use crate::aggregate::Accumulator;
 use crate::batch::{make_batch, rows_within};
-use crate::keys::Grouper;
+use crate::keys::{Grouper, canonical};
 
 /// Marks a schema as state. Its value has a digit for each column of the rows: 1 if it is of floats.
 const STATE: &str = "millrun.state";
@@ -147,6 +147,20 @@ impl Table {
         std::mem::swap(&mut wide.grouper, &mut self.grouper);
         *self = wide;
         Ok(())
+    }
+
+    /// A batch of rows as state, with each row a group of its own. That spares numbering keys that hardly repeat.
+    pub(super) fn state_of_each(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
+        let (mut table, groups) = (self.fresh()?, Vec::from_iter(0..batch.num_rows() as u32));
+        table.accumulate(batch, &groups, groups.len())?;
+        if table.types != self.types {
+            self.widen(
+                &Vec::from_iter((0..self.types.len()).filter(|&at| table.types[at] != self.types[at])),
+                self.count(),
+            )?;
+        }
+        let keys = batch.columns()[..self.fold.keys].iter().map(canonical).collect::<Result<Vec<_>>>()?;
+        table.export_as(columns_as(keys.iter().zip(&self.types))?, &groups)
     }
 
     /// The groups from `*next` on that make one batch of a good size. It moves `next` past them.
