@@ -1,5 +1,6 @@
 //! The command line: a client of the library's public API.
 
+mod allocator;
 mod commands;
 mod options;
 mod run;
