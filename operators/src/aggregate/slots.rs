@@ -83,7 +83,7 @@ impl<T: Clone> Slots<T> {
                     unsafe { std::hint::assert_unchecked(index * BLOCK + (BLOCK - 1) < groups.len()) };
                     for (offset, group) in block.into_iter().enumerate() {
                         // SAFETY: the highest group has a slot.
-                        add(unsafe { slots.get_unchecked_mut(group as usize) }, index * BLOCK | offset);
+                        add(unsafe { slots.get_unchecked_mut(group as usize) }, index * BLOCK + offset);
                     }
                 }
                 for row in groups.len() - rest.len()..groups.len() {

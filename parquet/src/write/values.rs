@@ -127,7 +127,7 @@ impl<T: ArrowNativeTypeOp, F: Fn(T) -> [u8; N] + Send, const N: usize> Values fo
 
     fn observe(&mut self, values: &ArrayRef) {
         let values = raw::<T>(values);
-        self.nans += values.iter().filter(|value| is_nan(value)).count() as u64;
+        self.nans += values.iter().filter(is_nan).count() as u64;
         let mut numbers = values.iter().copied().filter(|value| !is_nan(value));
         let Some(start) = self.bounds.or_else(|| numbers.next().map(|first| [first; 2])) else { return };
         self.bounds = Some(numbers.fold(start, |[low, high], value| {

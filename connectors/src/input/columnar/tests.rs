@@ -92,7 +92,7 @@ fn text_is_views_but_a_key_keeps_one_dictionary() {
     let (context, demand) = (context(1, Some(500)), demand(&[("text", Usage::Key), ("label", Usage::Any)]));
     let packets = collect(&mut Input::new(folder.path("")).open(&context).unwrap(), &demand, &context).unwrap();
     let dictionary = |index: usize| packets[index].batch.column(0).as_dictionary::<Int32Type>().values().to_data();
-    assert!(dictionary(0).ptr_eq(&dictionary(1)) && *dictionary(0).data_type() == DataType::Utf8);
+    assert!(dictionary(0).ptr_eq(&dictionary(1)) && *dictionary(0).data_type() == TEXT);
     assert_eq!(packets[0].batch.column(1).data_type(), &TEXT);
 }
 
