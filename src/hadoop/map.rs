@@ -87,6 +87,7 @@ impl MapTasks {
             })?,
         }
         job.context.counter(counter::INPUT_BYTES).add(split.length as usize);
+        job.context.counter(counter::INPUT_ROWS).add(counters.get(FRAMEWORK, "Map input records") as usize);
         job.totals.lock().merge(&counters)
     }
 

@@ -37,6 +37,10 @@ use crate::{Job, Pipeline, sort};
 const FRAMEWORK: &str = "Map-Reduce Framework";
 const JOB: &str = "Job Counters";
 
+/// The counters that show even if nothing adds to them.
+const ALWAYS_SHOWN: [&str; 4] =
+    ["Map input records", "Map output records", "Combine input records", "Combine output records"];
+
 /// A Hadoop Streaming job. Each method does what the flag of its name does, and takes what that takes.
 ///
 /// ```
@@ -211,6 +215,7 @@ impl Shared {
 
 fn plan(job: &Arc<Shared>, planner: &mut Planner) -> Result<Flow> {
     let spec = &job.spec;
+    ALWAYS_SHOWN.iter().try_for_each(|name| job.count(FRAMEWORK, name, 0))?;
     job.context.expected_bytes().set(spec.splits.iter().map(|split| split.length).sum());
     let spool = planner.graph.share(SPOOL_WEIGHT);
     let make_tasks = MapTasks::plan(job, &spool, &mut planner.graph);

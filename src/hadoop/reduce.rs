@@ -1,20 +1,24 @@
 //! Reduce tasks: each gives one part's sorted records to the reducer.
 
 use std::sync::Arc;
+use std::sync::mpsc::sync_channel;
 
 use arrow::array::RecordBatch;
-use millrun_connectors::split_lines;
-use millrun_engine::{Result, Share};
-use millrun_operators::process::{CHUNK_BYTES, Spool, retry};
+use arrow::buffer::Buffer;
+use millrun_connectors::{Chunk, split_lines};
+use millrun_engine::{Error, IoContext, Result, Share};
+use millrun_operators::process::{CHUNK_BYTES, Failure, Spool, retry};
 use millrun_operators::sort::{Cursor, PartReducer};
 
 use super::aggregate::Group;
 use super::shuffle::{Feed, Progress, Sorted};
 use super::spec::Reducer;
-use super::text::{Cut, Join, Rows, lines_batch, lines_schema};
+use super::text::{Join, Rows, lines_batch, lines_schema};
 use super::workspace::Role;
 use super::{FRAMEWORK, JOB, Shared};
 use crate::pipe::Ends;
+
+const CHUNKS_AHEAD: usize = 32;
 
 type Emit<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<()>;
 
@@ -35,7 +39,7 @@ impl PartReducer for ReduceTasks {
             Reducer::Command(_) => self.pipe(part, rows, send)?,
             Reducer::Aggregate => aggregate(rows, Writer::new(Join::Both(spec.output_separator.clone()), send))?,
             Reducer::Identity => {
-                let last_cut: &Cut = if spec.combiner.is_some() { &spec.reduce_output } else { &spec.map_output };
+                let last_cut = if spec.combiner.is_some() { &spec.reduce_output } else { &spec.map_output };
                 copy(rows, Writer::new(spec.output_of(last_cut), send))?
             }
         };
@@ -52,14 +56,14 @@ impl ReduceTasks {
         let (spool, counters, read) = retry(&format!("reduce task {part}"), spec.reduce_attempts, |number| {
             job.count(JOB, "Launched reduce tasks", u64::from(number > 0))?;
             job.count(JOB, "Failed reduce tasks", u64::from(number > 0))?;
+            let attempt = job.workspace.attempt(part, number, None)?;
             let mut feed = Feed::new(rows.duplicate(), &spec.reduce_input);
             let mut spool = Spool::new(&self.spool, &job.context);
-            let ends = Ends {
-                input: &mut || feed.next(),
-                output: &mut |chunk| spool.push(part, chunk.bytes),
-                running: &mut || send(RecordBatch::new_empty(lines_schema())),
-            };
-            let counters = job.workspace.attempt(part, number, None)?.run(Role::Reducer, ends)?;
+            let counters = read_ahead(&mut feed, |input| {
+                let output = &mut |chunk: Chunk| spool.push(part, chunk.bytes);
+                let running = &mut || send(RecordBatch::new_empty(lines_schema()));
+                attempt.run(Role::Reducer, Ends { input, output, running })
+            })?;
             Ok((spool, counters, feed.sorted.read))
         })?;
         drop(rows);
@@ -71,6 +75,35 @@ impl ReduceTasks {
         }
         Ok(read)
     }
+}
+
+/// Merges on a thread of its own, so that the reducer need not wait while a range of keys is sorted.
+fn read_ahead<T>(
+    feed: &mut Feed,
+    consume: impl FnOnce(&mut dyn FnMut() -> Result<Option<Buffer>>) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let (sender, chunks) = sync_channel(CHUNKS_AHEAD);
+    std::thread::scope(|scope| {
+        let merge = move || {
+            while let Some(mut text) = feed.next()? {
+                // A very long line takes as many places in the queue as it has chunks.
+                while !text.is_empty() {
+                    let length = text.len().min(2 * CHUNK_BYTES);
+                    if sender.send(text.slice_with_length(0, length)).is_err() {
+                        return Ok(());
+                    }
+                    text.advance(length);
+                }
+            }
+            Ok::<(), Error>(())
+        };
+        let merger = std::thread::Builder::new().name("merger".into()).spawn_scoped(scope, merge);
+        let merger = merger.at("starting a thread")?;
+        let outcome = consume(&mut || Ok(chunks.recv().ok()));
+        drop(chunks);
+        merger.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        outcome
+    })
 }
 
 fn copy(rows: Cursor, mut writer: Writer) -> Result<Progress> {

@@ -174,6 +174,9 @@ impl Records {
     pub fn open(&self, split: &Split, limit: usize) -> Result<Reader> {
         let path = &split.file.path;
         let (codec, mut file) = (Codec::of_path(path), BufReader::new(File::open(path).at(path.display())?));
+        if file.get_ref().metadata().at(path.display())?.len() < split.file.size {
+            return Err(Error::Data(format!("{} has shrunk since the job began", path.display())));
+        }
         let mut line_start = |position: u64, is_exact: bool| {
             file.seek(SeekFrom::Start(position))?;
             Ok(position + if is_exact { 0 } else { skip_line(&mut file)? })

@@ -50,6 +50,21 @@ fn keys_go_to_the_parts_that_hadoop_picks() {
     }
 }
 
+/// Hadoop 3.5's own class places these keys so.
+#[test]
+fn key_fields_are_hashed_with_hadoops_quirks() {
+    let keys = "a::b::c\nd::é::f\n日本::😀\ng\n\nh::::i\nxy::z\n";
+    for (options, expected) in [
+        ("", " 日本::😀 |a::b::c d::é::f ||g h::::i |xy::z "),
+        ("-k2,2", " g h::::i |a::b::c |xy::z |d::é::f 日本::😀 |"),
+        ("-k1.2,1.4", " d::é::f g |日本::😀 |xy::z ||a::b::c h::::i "),
+    ] {
+        let fields = format!("-D map.output.key.field.separator=:: -D mapred.text.key.partitioner.options={options}");
+        let parts = parts(keys, &format!("{fields} | -mapper cat -numReduceTasks 5 {PARTITIONER}"));
+        assert_eq!(parts.join("|").replace("\t\n", " "), expected, "{options}");
+    }
+}
+
 #[test]
 fn keys_sort_by_bytes_or_by_fields() {
     assert_eq!(parts("a\x01\t1\na\tz\na\0\t\0\na\ty\n", "-mapper cat"), ["a\ty\na\tz\na\0\t\0\na\x01\t1\n"]);
@@ -173,6 +188,7 @@ fn a_failed_job_says_why_and_leaves_nothing() {
     scratch.refuses(&job("-files fail.sh | -mapper 'sh fail.sh'"), 1, &words);
     scratch.refuses(&job("-mapper 'sh fail.sh'"), 1, &["only if -files names it"]);
     scratch.refuses(&job("-mapper 'head -1'"), 1, &["broken pipe"]);
+    scratch.refuses(&job("-mapper cat -reducer true"), 1, &["reduce task 0", "broken pipe"]);
     assert_eq!(
         (scratch.list("."), scratch.list("tmp").len()),
         (["fail.sh", "in", "tmp"].map(String::from).to_vec(), 0)

@@ -23,6 +23,10 @@ const UNNOTICED_BYTES: usize = 128 << 10;
 /// How often to see whether the job is still running and the program still alive.
 const TICK: Duration = Duration::from_millis(50);
 
+/// The pause after a round that moved little. Most programs read and write 4 KiB at a time, and would else spend much
+/// of their time on waking us; the pipes hold what the fastest of them moves meanwhile.
+const NAP: Duration = Duration::from_micros(100);
+
 /// How long to wait in silence for what a program left in the background, before saying so.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -57,6 +61,7 @@ pub(super) fn run(program: &Program, pipes: &mut dyn Pipes) -> Result<TaskCounte
         has_left_input: false,
         output: vec![0; CHUNK_BYTES],
         output_bytes: 0,
+        round_bytes: 0,
         messages: Messages::new(&program.reporter_prefix),
     };
     let status = pump.until_exit(&mut family)?;
@@ -84,6 +89,8 @@ struct Pump<'a> {
     has_left_input: bool,
     output: Vec<u8>,
     output_bytes: usize,
+    /// What has gone through the pipes since the last wait. The end of a chunk counts as a whole one.
+    round_bytes: usize,
     messages: Messages<'a>,
 }
 
@@ -94,9 +101,13 @@ impl Pump<'_> {
         loop {
             // A program closes its output just before it can be waited for.
             let pause = if self.stdout.is_none() { moved.elapsed().min(TICK) } else { TICK };
+            self.round_bytes = 0;
             let [stdin, stdout, stderr] = self.wait(pause).at(self.program)?;
             if (stdin && self.write_input()?) | (stdout && self.read_output()?) | (stderr && self.read_messages()?) {
                 moved = Instant::now();
+            }
+            if (1..CHUNK_BYTES / 4).contains(&self.round_bytes) {
+                std::thread::sleep(NAP);
             }
             if checked.elapsed() >= TICK {
                 self.pipes.check_running()?;
@@ -144,7 +155,10 @@ impl Pump<'_> {
         match unless_busy(stdin.write(&self.unwritten)) {
             Err(cause) if cause.kind() == ErrorKind::BrokenPipe => (self.stdin, self.has_left_input) = (None, true),
             written => match written.at(self.program)? {
-                Some(count) => self.unwritten.advance(count),
+                Some(count) => {
+                    self.unwritten.advance(count);
+                    self.round_bytes += if self.unwritten.is_empty() { CHUNK_BYTES } else { count };
+                }
                 None => return Ok(false),
             },
         }
@@ -161,7 +175,9 @@ impl Pump<'_> {
     fn read_output(&mut self) -> Result<bool> {
         let count = read(&mut self.stdout, &mut self.output[self.output_bytes..]).at(self.program)?;
         self.output_bytes += count;
+        self.round_bytes += count;
         if self.output_bytes == self.output.len() || self.stdout.is_none() {
+            self.round_bytes += CHUNK_BYTES;
             self.pipes.output(&self.output[..std::mem::take(&mut self.output_bytes)])?;
         }
         Ok(count > 0 || self.stdout.is_none())
@@ -170,6 +186,7 @@ impl Pump<'_> {
     fn read_messages(&mut self) -> Result<bool> {
         let mut bytes = [0; 32 << 10];
         let count = read(&mut self.stderr, &mut bytes).at(self.program)?;
+        self.round_bytes += count;
         self.messages.push(&bytes[..count]).map(|()| count > 0)
     }
 
