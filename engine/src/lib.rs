@@ -22,7 +22,8 @@ mod outbox;
 mod packet;
 
 pub use checkpoint::{
-    Barriers, CHECKPOINT_FORMAT, Checkpoint, Checkpoints, LastCheckpoint, Saved, Snapshot, StateFile, sync_path,
+    Barriers, CHECKPOINT_FORMAT, Checkpoint, Checkpoints, LastCheckpoint, Occasion, Saved, Snapshot, StateFile,
+    sync_path,
 };
 pub use columns::{TEXT, find_column, no_such_column, printable, same_name};
 pub use context::{Context, Settings};

@@ -18,6 +18,12 @@ pub fn take_rows(batch: &RecordBatch, rows: Vec<u32>) -> Result<RecordBatch> {
     make_batch(batch.schema(), take_arrays(batch.columns(), &UInt32Array::from(rows), None)?, count)
 }
 
+/// As [`take_rows`], but the result shares no buffer with `batch`.
+pub(crate) fn copy_rows(batch: &RecordBatch, rows: Vec<u32>) -> Result<RecordBatch> {
+    let taken = take_rows(batch, rows)?;
+    make_batch(taken.schema(), taken.columns().iter().cloned().map(unpin).collect::<Result<_>>()?, taken.num_rows())
+}
+
 /// `schema` with one more field at its end.
 pub fn append_field(schema: &Schema, field: Field) -> SchemaRef {
     let fields: Vec<FieldRef> = schema.fields().iter().cloned().chain([Arc::new(field)]).collect();

@@ -1,6 +1,6 @@
 //! The steps that need to see all rows in order.
 
-use millrun_engine::{Counter, Operator, Outbox, Packet, Result};
+use millrun_engine::{Counter, Operator, Outbox, Packet, Result, Saved, Snapshot};
 
 use crate::batch::data_bytes;
 use crate::sort::Trim;
@@ -70,6 +70,19 @@ impl Operator for Sequencer {
 
     fn watermark(&mut self, _: i64, out: &mut Outbox) -> Result<()> {
         self.end(out)
+    }
+
+    fn barrier(&mut self, _: u64, out: &mut Outbox) -> Result<()> {
+        self.end(out)
+    }
+
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        snapshot.set("rows left", *self.trim.rows_left())
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<()> {
+        saved.get("rows left")?.into_iter().for_each(|rows| *self.trim.rows_left() = rows);
+        Ok(())
     }
 
     fn end(&mut self, out: &mut Outbox) -> Result<()> {

@@ -56,12 +56,29 @@ impl Block {
         }
     }
 
+    pub fn schema(&self) -> &SchemaRef {
+        match self {
+            Block::Kept(kept) => kept.1.schema_ref(),
+            Block::Spilled(spilled) => &spilled.schema,
+        }
+    }
+
+    /// The batch as a Parquet file, without its Arrow schema.
+    pub fn parquet(&self) -> Result<Bytes> {
+        let mut bytes = Vec::new();
+        match self {
+            Block::Kept(kept) => encode(&kept.1, &mut bytes).map_err(parquet_error)?,
+            Block::Spilled(spilled) => bytes = spilled.read(spilled.label_len, spilled.data_len)?,
+        }
+        Ok(bytes.into())
+    }
+
     pub fn load(&self) -> Result<RecordBatch> {
         let spilled = match self {
             Block::Kept(kept) => return Ok(kept.1.clone()),
             Block::Spilled(spilled) => spilled,
         };
-        let bytes = Bytes::from(spilled.read(spilled.label_len, spilled.data_len)?);
+        let bytes = self.parquet()?;
         let columns = decode(bytes, &spilled.schema).map_err(parquet_error)?;
         Ok(RecordBatch::try_new(spilled.schema.clone(), columns)?)
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::task::Waker;
 
-use millrun_engine::{Barriers, Context, Result, Saved, Snapshot};
+use millrun_engine::{Barriers, Context, Occasion, Result, Saved, Snapshot};
 use parking_lot::Mutex;
 
 use super::queue::Queue;
@@ -53,10 +53,10 @@ impl Positions {
         context: &Context,
     ) -> Result<()> {
         let Some(barriers) = &self.barriers else { return read.await };
-        let begin = |suspends: bool| -> Result<()> {
+        let begin = |occasion: Occasion| -> Result<()> {
             let mut snapshot = Snapshot::default();
             self.reporters.lock().values_mut().try_for_each(|save| save(&mut snapshot))?;
-            queue.bar(barriers.begin(POSITIONS, snapshot, suspends));
+            queue.bar(barriers.begin(POSITIONS, snapshot, occasion));
             Ok(())
         };
         let mut read = std::pin::pin!(read);
@@ -64,11 +64,11 @@ impl Positions {
             tokio::select! {
                 biased;
                 outcome = &mut read => break outcome?,
-                () = barriers.due() => begin(false)?,
+                () = barriers.due() => begin(Occasion::Due)?,
             }
         }
         barriers.ready().await;
-        begin(context.is_stopping())
+        begin(if context.is_stopping() { Occasion::Stop } else { Occasion::End })
     }
 
     pub fn has_passed(&self, barrier: u64, waker: &Waker) -> bool {

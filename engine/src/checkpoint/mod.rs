@@ -84,6 +84,18 @@ pub struct Checkpoints {
     changed: Condvar,
 }
 
+/// Why a checkpoint is taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Occasion {
+    /// Its time has come.
+    #[default]
+    Due,
+    /// The inputs have ended. The job then gives what is open, and its next run still has that state.
+    End,
+    /// The job was stopped. No operator is told that its input has ended, so what is open stays open.
+    Stop,
+}
+
 #[derive(Default)]
 struct Progress {
     phase: Phase,
@@ -92,7 +104,7 @@ struct Progress {
     gathered: Gathered,
     sinks_passed: usize,
     has_source: bool,
-    is_suspended: bool,
+    occasion: Occasion,
     has_ended: bool,
     last: Option<LastCheckpoint>,
     waiting: Vec<Waker>,
@@ -157,9 +169,9 @@ impl Checkpoints {
         self.progress.lock().last
     }
 
-    /// Whether the job was stopped at a last checkpoint, so that what is open stays open for its next run.
-    pub fn is_suspended(&self) -> bool {
-        self.progress.lock().is_suspended
+    /// Why the latest checkpoint was begun.
+    pub fn occasion(&self) -> Occasion {
+        self.progress.lock().occasion
     }
 
     /// What was last saved under `name`, by a source, by something enlisted, or by [`Checkpoints::record`].
@@ -320,13 +332,11 @@ impl Barriers {
     }
 
     /// Begins a checkpoint that holds the source's `position` under `name`, and gives the number of its barrier.
-    ///
-    /// If the source was stopped, it `suspends` the job: no operator will be told that its input has ended.
-    pub fn begin(&self, name: &str, position: Snapshot, suspends: bool) -> u64 {
+    pub fn begin(&self, name: &str, position: Snapshot, occasion: Occasion) -> u64 {
         self.0.gather(name, (0, 1), position);
         self.0.update(|progress| {
             (progress.phase, progress.sinks_passed) = (Phase::Flowing(Instant::now()), 0);
-            progress.is_suspended = suspends;
+            progress.occasion = occasion;
             progress.number += 1;
             progress.number
         })

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::{Checkpoints, Saved, Snapshot};
+use super::{Checkpoints, Occasion, Saved, Snapshot};
 use crate::{Error, Graph, IoContext, Operator, Outbox, Packet, Result, Sink, Step};
 
 /// It tells the name of a stage's state, as in `reducer #1`, from the names that sources and others choose.
@@ -34,7 +34,7 @@ pub(crate) fn run_saving(
         checkpoints.update(|progress| progress.has_ended = true);
         writer.join().unwrap_or(Err(Error::Cancelled)).and(outcome)
     })?;
-    if !checkpoints.is_suspended() {
+    if checkpoints.occasion() != Occasion::Stop {
         checkpoints.write(Instant::now(), checkpoints.take_gathered()?)?;
     }
     Ok(sinks)
@@ -111,7 +111,7 @@ impl Operator for Saving {
     }
 
     fn end(&mut self, out: &mut Outbox) -> Result<()> {
-        let is_suspended = self.checkpoints.is_suspended();
+        let is_suspended = self.checkpoints.occasion() == Occasion::Stop;
         if !is_suspended || self.sinks.is_some() {
             self.inner.end(out)?;
         }

@@ -94,6 +94,15 @@ impl Table {
         &self.state
     }
 
+    /// Whether `schema` is that of state that this table can take, and then of some `further` columns.
+    pub(crate) fn fits(&self, schema: &Schema, further: usize) -> bool {
+        let (own, floats) = (self.state.fields(), schema.metadata().get(STATE));
+        let fixed = if floats == self.state.metadata().get(STATE) { own.len() } else { self.fold.keys };
+        floats.is_some_and(|floats| floats.len() == self.types.len())
+            && schema.fields().len() == own.len() + further
+            && own.iter().zip(schema.fields()).take(fixed).all(|(own, theirs)| own.data_type() == theirs.data_type())
+    }
+
     pub(super) fn spans(&self) -> &[Range<usize>] {
         &self.spans
     }

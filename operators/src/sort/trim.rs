@@ -56,6 +56,11 @@ impl Trim {
         if self.unique.is_some() { usize::MAX } else { self.room }
     }
 
+    /// How many more rows the limit allows.
+    pub(crate) fn rows_left(&mut self) -> &mut usize {
+        &mut self.room
+    }
+
     /// Whether the limit has been reached.
     pub fn is_full(&self) -> bool {
         self.room == 0

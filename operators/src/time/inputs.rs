@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use millrun_engine::{Arrival, Event, InputWatermark, MAX_SHOWN_INPUTS, Origin, Watermarks};
+use millrun_engine::{Arrival, Event, InputWatermark, MAX_SHOWN_INPUTS, Origin, Result, Saved, Snapshot, Watermarks};
 
 use super::{Disorder, SECOND};
 
@@ -33,9 +33,14 @@ impl Input {
     }
 }
 
+/// An input's index, name, largest time and future times.
+type Remembered = (usize, String, i64, Vec<i64>);
+
 pub(super) struct Inputs {
     disorder: Disorder,
     open: BTreeMap<usize, Input>,
+    /// The inputs of the checkpoint that the job resumed, until rows come.
+    remembered: Vec<Remembered>,
     /// The largest watermark that any input has had.
     highest: i64,
     /// When an input last gave rows or closed, and where time goes on from if all are silent after that.
@@ -45,7 +50,48 @@ pub(super) struct Inputs {
 
 impl Inputs {
     pub fn new(disorder: Disorder) -> Inputs {
-        Inputs { disorder, open: BTreeMap::new(), highest: i64::MIN, last_heard: (0, i64::MIN), watermark: i64::MIN }
+        Inputs {
+            disorder,
+            open: BTreeMap::new(),
+            remembered: Vec::new(),
+            highest: i64::MIN,
+            last_heard: (0, i64::MIN),
+            watermark: i64::MIN,
+        }
+    }
+
+    pub fn save(&self, snapshot: &mut Snapshot) -> Result<()> {
+        let open = self.open.iter().filter(|(_, input)| input.latest > i64::MIN || !input.future.is_empty());
+        let open = open.map(|(&index, input)| {
+            (index, input.name.to_string(), input.latest, input.future.values().copied().collect())
+        });
+        snapshot.set("inputs", Vec::from_iter(open.chain(self.remembered.iter().cloned())))?;
+        snapshot.set("watermark", (self.watermark, self.highest))
+    }
+
+    /// The time in which the job was down is no silence.
+    pub fn restore(&mut self, saved: &Saved, now: i64) -> Result<()> {
+        self.remembered = saved.get("inputs")?.unwrap_or_default();
+        (self.watermark, self.highest) = saved.get("watermark")?.unwrap_or((i64::MIN, i64::MIN));
+        self.last_heard = (now, self.highest.max(self.watermark));
+        Ok(())
+    }
+
+    /// Gives the inputs that are back the times that they had shown. It must wait until all have been announced, or
+    /// the first would move the watermark alone.
+    fn recall(&mut self) {
+        self.remembered.retain(|(index, name, latest, future)| {
+            let Some(input) = self.open.get_mut(index).filter(|input| *input.name == **name) else { return true };
+            input.latest = input.latest.max(*latest);
+            future.iter().for_each(|&time| input.defer(time));
+            false
+        });
+    }
+
+    /// As [`Inputs::recall`], when rows come. An input that is not back by then starts anew.
+    pub fn stop_remembering(&mut self) {
+        self.recall();
+        self.remembered.clear();
     }
 
     /// Takes an input out while its rows are read. [`Inputs::put_back`] must follow.
@@ -106,6 +152,7 @@ impl Inputs {
 
     /// Counts the times that the clock has reached.
     fn reach(&mut self, now: i64) {
+        self.recall();
         for input in self.open.values_mut() {
             while let Some(entry) = input.future.first_entry().filter(|entry| *entry.get() <= now) {
                 input.latest = input.latest.max(entry.remove());

@@ -8,7 +8,9 @@ use arrow::array::{AsArray, BooleanArray, BooleanBufferBuilder, Int64Array, Reco
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{DataType, Field};
 use chrono::DateTime;
-use millrun_engine::{Arrival, Context, Error, Event, Operator, Outbox, Packet, Result, TEXT, printable};
+use millrun_engine::{
+    Arrival, Context, Error, Event, Occasion, Operator, Outbox, Packet, Result, Saved, Snapshot, TEXT, printable,
+};
 
 use super::inputs::{Input, Inputs};
 use super::{Backoff, Grid, Journal, SECOND, integers, with_column};
@@ -127,6 +129,7 @@ impl Timekeeper {
 
     fn take_events(&mut self, packet: &Packet, now: i64, out: &mut Outbox) -> Result<()> {
         let origin = packet.origin.as_ref().ok_or_else(|| Error::Data("a stream's rows have no origin".into()))?;
+        self.inputs.stop_remembering();
         let mut walk = Walk {
             input: self.inputs.take(origin),
             delay: self.disorder.map_or(0, |disorder| disorder.delay),
@@ -314,6 +317,25 @@ impl Operator for Timekeeper {
     }
 
     fn passed(&mut self, _: u64, _: &mut Outbox) -> Result<()> {
+        Ok(())
+    }
+
+    // The reducers then owe nothing, and so have less to save. Running totals keep to their period, until the last.
+    fn barrier(&mut self, _: u64, out: &mut Outbox) -> Result<()> {
+        let is_last = self.context.checkpoints().is_some_and(|checkpoints| checkpoints.occasion() != Occasion::Due);
+        if is_last || !matches!(self.trigger, Trigger::Every(_)) {
+            self.send_watermark(self.inputs.watermark, self.context.clock().now(), out);
+        }
+        Ok(())
+    }
+
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.inputs.save(snapshot)
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<()> {
+        self.inputs.restore(saved, self.context.clock().now())?;
+        self.sent = self.inputs.watermark;
         Ok(())
     }
 

@@ -4,6 +4,7 @@
 //! when a watermark reaches them: [`WindowReducer`], [`SessionReducer`] or [`TotalsReducer`]. A [`Presenter`] orders
 //! what they gave and picks what is shown. A file takes the same reducers and no timekeeper, so they fire at its end.
 
+mod archive;
 mod collect;
 mod grid;
 mod inputs;

@@ -1,5 +1,7 @@
 //! Orders the results of each watermark, and picks those that are shown.
 
+mod saving;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -8,7 +10,7 @@ use arrow::compute::{cast, filter_record_batch};
 use arrow::datatypes::{SchemaRef, TimestampMicrosecondType};
 use arrow::row::{RowConverter, Rows, SortField};
 use foldhash::{HashMap, HashSet};
-use millrun_engine::{Context, Operator, Outbox, Packet, Result, Share, Step};
+use millrun_engine::{Context, Operator, Outbox, Packet, Result, Saved, Share, Snapshot, Step};
 
 use crate::batch::{conform, widest};
 use crate::keys::{canonical, hash_rows};
@@ -201,6 +203,14 @@ impl Operator for Presenter {
     fn watermark(&mut self, time: i64, out: &mut Outbox) -> Result<()> {
         self.watermark = time;
         self.end(out)
+    }
+
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.save_windows(snapshot)
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<()> {
+        self.restore_windows(saved)
     }
 
     fn end(&mut self, _: &mut Outbox) -> Result<()> {

@@ -234,7 +234,7 @@ impl SessionIndex {
     }
 
     /// Gives `save` the state, the starts and the ends of all sessions, a batch at a time.
-    pub fn drain(mut self, mut save: impl FnMut(RecordBatch, Vec<i64>, Vec<i64>) -> Result<()>) -> Result<()> {
+    pub fn export_all(&mut self, mut save: impl FnMut(RecordBatch, Vec<i64>, Vec<i64>) -> Result<()>) -> Result<()> {
         let is_live =
             |slot: &u32| matches!(self.sessions[*slot as usize].standing, Standing::Listed | Standing::Unlisted);
         let live = Vec::from_iter((0..self.sessions.len() as u32).filter(is_live));

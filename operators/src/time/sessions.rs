@@ -10,14 +10,16 @@ use std::time::Instant;
 
 use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, StringViewArray, UInt64Array};
 use arrow::datatypes::{DataType, Field, Schema, UInt64Type};
-use millrun_engine::{Context, Counter, Operator, Outbox, Packet, Result, Share, Step, counter};
+use millrun_engine::{Context, Counter, Operator, Outbox, Packet, Result, Saved, Share, Snapshot, Step, counter};
 
+use super::archive::{Keyed, files_of_blocks};
 use super::session_index::{Pieces, SessionIndex};
 use super::{Journal, Stopwatch, WindowState, integers, with_states};
-use crate::batch::{conform, data_bytes, make_batch};
+use crate::batch::{append_column, conform, data_bytes, make_batch};
 use crate::fold::{Fold, Table};
 use crate::keys::{canonical, hash_rows};
 use crate::sort::{ASCENDING, Cursor, SortPlan, Sorter};
+use crate::spill::{Block, Spiller};
 
 /// A smaller index is not worth rebuilding for the slots that it has lost.
 const MIN_REBUILT_BYTES: usize = 1 << 20;
@@ -94,6 +96,12 @@ impl SessionReducer {
         self.journal.as_ref().filter(|_| !late.is_empty()).map_or(Ok(()), |journal| journal.late(&late))
     }
 
+    fn add_within_budget(&mut self, pieces: &Pieces) -> Result<()> {
+        self.add(pieces)?;
+        // Growing doubles the index.
+        if self.index.memory() > self.budget() / 2 { self.drain(Self::write) } else { Ok(()) }
+    }
+
     /// Logs `pieces` of state.
     fn write(&mut self, pieces: &Pieces) -> Result<()> {
         let (rows, budget, keys) = (pieces.batch.num_rows(), self.budget(), self.index.table().fold().keys);
@@ -132,7 +140,7 @@ impl SessionReducer {
 
     /// Empties the index into `keep`, which is [`SessionReducer::write`] or [`SessionReducer::add`].
     fn drain(&mut self, keep: fn(&mut Self, &Pieces) -> Result<()>) -> Result<()> {
-        self.index.take()?.drain(|state, starts, ends| {
+        self.index.take()?.export_all(|state, starts, ends| {
             let (seen, described) = (vec![self.seen; starts.len()], StringViewArray::new_null(starts.len()));
             keep(self, &Pieces { batch: &state, starts: &starts, ends: &ends, seen: &seen, described: &described })
         })
@@ -149,14 +157,15 @@ impl SessionReducer {
         self.write(&Pieces { batch: &state, ..*rows })
     }
 
-    fn read(&mut self, logged: &RecordBatch) -> Result<()> {
+    /// Gives `keep` the pieces of state that were `logged`.
+    fn read(&mut self, logged: &RecordBatch, mut keep: impl FnMut(&mut Self, &Pieces) -> Result<()>) -> Result<()> {
         if logged.num_rows() == 0 {
             return Ok(());
         }
         let state = logged.project(&Vec::from_iter(LOG_COLUMNS..logged.num_columns()))?;
         let batch = &conform(&state, self.index.table().state_schema())?;
         let [starts, ends, seen] = [2, 3, 4].map(|column| integers(logged, column));
-        self.add(&Pieces { batch, starts, ends, seen, described: logged.column(5).as_string_view() })
+        keep(self, &Pieces { batch, starts, ends, seen, described: logged.column(5).as_string_view() })
     }
 
     fn take_log(&mut self) -> Result<Option<Cursor>> {
@@ -207,7 +216,7 @@ impl SessionReducer {
                 && let Some(mut rest) = self.take_log()?
             {
                 while let Some(logged) = rest.next_batch()? {
-                    self.read(&logged)?;
+                    self.read(&logged, Self::add)?;
                 }
             }
             return Ok(false);
@@ -215,13 +224,21 @@ impl SessionReducer {
         let (rows, hashes) = (logged.num_rows(), logged.column(0).as_primitive::<UInt64Type>().values());
         let whole = hashes.partition_point(|hash| *hash != hashes[rows - 1]);
         if std::mem::replace(last_hash, hashes[rows - 1]) != hashes[rows - 1] {
-            self.read(&logged.slice(0, whole))?;
+            self.read(&logged.slice(0, whole), Self::add)?;
             settle(self)?;
         }
-        self.read(&logged.slice(whole, rows - whole))?;
+        self.read(&logged.slice(whole, rows - whole), Self::add)?;
         while self.journal.is_none() && self.give(integers(&logged, 2)[rows - 1], *state, out)? {}
         Ok(true)
     }
+}
+
+/// Pieces of sessions as a checkpoint has them.
+fn with_times(state: &RecordBatch, starts: Vec<i64>, ends: Vec<i64>) -> Result<RecordBatch> {
+    let add = |batch: &RecordBatch, name, times| {
+        append_column(batch, Field::new(name, DataType::Int64, false), Arc::new(Int64Array::from(times)))
+    };
+    add(&add(state, "start", starts)?, "end", ends)
 }
 
 impl Operator for SessionReducer {
@@ -241,13 +258,43 @@ impl Operator for SessionReducer {
         if self.log.is_some() && self.journal.is_some() {
             return self.write_rows(&pieces);
         }
-        self.add(&pieces)?;
-        // Growing doubles the index.
-        if self.index.memory() > self.budget() / 2 { self.drain(Self::write) } else { Ok(()) }
+        self.add_within_budget(&pieces)
     }
 
     fn watermark(&mut self, time: i64, _: &mut Outbox) -> Result<()> {
         self.fire(time, WindowState::Closed)
+    }
+
+    // A watermark comes just before each barrier, so all pieces are of open sessions, and none is late.
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        let (mut blocks, mut spiller) = (Vec::new(), Spiller::new(&self.context));
+        self.index.export_all(|state, starts, ends| {
+            with_times(&state, starts, ends).map(|pieces| blocks.push(Block::kept(&[], pieces)))
+        })?;
+        if let Some(mut log) = self.take_log()? {
+            while let Some(logged) = log.next_batch()? {
+                self.read(&logged, |this, pieces| {
+                    let saved = with_times(pieces.batch, pieces.starts.to_vec(), pieces.ends.to_vec())?;
+                    blocks.push(spiller.write(&[], &saved)?);
+                    this.write(pieces)
+                })?;
+            }
+        }
+        files_of_blocks(blocks).iter().for_each(|file| snapshot.add("sessions", file));
+        Ok(())
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<()> {
+        let (model, further) = (self.index.table().fresh()?, 2);
+        let (width, keys) = (model.state_schema().fields().len(), 0..model.fold().keys);
+        Keyed { model, keys, further }.load(saved, "sessions", |pieces| {
+            let (batch, rows) = (&pieces.project(&Vec::from_iter(0..width))?, pieces.num_rows());
+            let (starts, ends) = (integers(&pieces, width), integers(&pieces, width + 1));
+            let (seen, described) = (&vec![i64::MIN; rows], &StringViewArray::new_null(rows));
+            self.add_within_budget(&Pieces { batch, starts, ends, seen, described })
+        })?;
+        // Beside a log, a stream's index is empty.
+        if self.log.is_some() { self.drain(Self::write) } else { Ok(()) }
     }
 
     fn end(&mut self, _: &mut Outbox) -> Result<()> {

@@ -18,6 +18,8 @@ const BYTES_PER_COLUMN: usize = 256;
 #[derive(Clone)]
 pub(super) struct Shelved {
     pub block: Arc<Block>,
+    /// It tells this batch from all others of its shelf, and stays when it is spilled.
+    pub serial: u64,
     /// No row has a pane outside these.
     pub panes: RangeInclusive<i64>,
     pub rows: usize,
@@ -38,11 +40,12 @@ pub(super) struct Shelf {
     kept_bytes: usize,
     spiller: Spiller,
     file_bytes: usize,
+    next_serial: u64,
 }
 
 impl Shelf {
     pub fn new(context: &Context) -> Shelf {
-        Shelf { items: Vec::new(), kept_bytes: 0, spiller: Spiller::new(context), file_bytes: 0 }
+        Shelf { items: Vec::new(), kept_bytes: 0, spiller: Spiller::new(context), file_bytes: 0, next_serial: 0 }
     }
 
     pub fn items(&self) -> &[Shelved] {
@@ -52,7 +55,9 @@ impl Shelf {
     /// Adds `state`, and spills the oldest blocks if more than `budget` bytes are in memory.
     pub fn put(&mut self, state: RecordBatch, panes: RangeInclusive<i64>, is_new: bool, budget: usize) -> Result<()> {
         let (rows, bytes) = (state.num_rows(), batch_bytes(&state) + state.num_columns() * BYTES_PER_COLUMN);
-        self.items.push(Shelved { block: Arc::new(Block::kept(&[], state)), panes, rows, is_new, bytes });
+        let (block, serial) = (Arc::new(Block::kept(&[], state)), self.next_serial);
+        self.next_serial += 1;
+        self.items.push(Shelved { block, serial, panes, rows, is_new, bytes });
         self.kept_bytes += bytes;
         if self.kept_bytes > budget { self.spill(budget / 8 * 7, |_| true) } else { Ok(()) }
     }

@@ -4,11 +4,14 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Instant;
 
-use arrow::array::UInt64Array;
+use arrow::array::{RecordBatch, UInt64Array};
 use arrow::datatypes::{DataType, Field};
-use millrun_engine::{Context, Counter, Operator, Outbox, Packet, Result, Share, Step, counter};
+use millrun_engine::{
+    Context, Counter, Operator, Outbox, Packet, Result, Saved, Share, Snapshot, StateFile, Step, counter,
+};
 
 use super::Stopwatch;
+use super::archive::{Archive, Keyed, files_of_blocks, files_of_table};
 use super::refold::{Progress, Refold, Scope};
 use super::shelf::Shelf;
 use crate::BATCH_ROWS;
@@ -25,6 +28,9 @@ pub struct TotalsReducer {
     is_changed: Vec<bool>,
     changed: Vec<u32>,
     shelf: Shelf,
+    archive: Archive,
+    /// The files of the table in the last checkpoint, if no key of it was changed then or has been since.
+    saved_table: Option<Vec<StateFile>>,
     /// The rows that the shelf had when each key was last on it about once.
     compact_rows: usize,
     firing: Option<Firing>,
@@ -49,6 +55,8 @@ impl TotalsReducer {
             is_changed: Vec::new(),
             changed: Vec::new(),
             shelf: Shelf::new(context),
+            archive: Archive::default(),
+            saved_table: None,
             compact_rows: 0,
             firing: None,
             owes_a_row: fold.keys == 0 && stopwatch.lane == 0,
@@ -75,8 +83,23 @@ impl TotalsReducer {
                 self.shelf.put(table.export(&groups)?, 0..=0, is_new, self.shelf_budget())?;
             }
         }
-        (self.is_changed, self.changed) = (Vec::new(), Vec::new());
+        (self.is_changed, self.changed, self.saved_table) = (Vec::new(), Vec::new(), None);
         Ok(())
+    }
+
+    /// Adds rows or state, whose keys are to be given at the next watermark if they are `new`.
+    fn add(&mut self, batch: &RecordBatch, new: bool) -> Result<()> {
+        self.owes_a_row &= batch.num_rows() == 0;
+        self.saved_table = None;
+        for &group in self.table.add(batch)? {
+            if group as usize >= self.is_changed.len() {
+                self.is_changed.resize(group as usize + BATCH_ROWS, false);
+            }
+            if new && !std::mem::replace(&mut self.is_changed[group as usize], true) {
+                self.changed.push(group);
+            }
+        }
+        if self.table.is_full(self.table_budget()) { self.shelve() } else { Ok(()) }
     }
 
     fn shelved_rows(&self) -> usize {
@@ -106,7 +129,7 @@ impl TotalsReducer {
                 self.shelf_budget(),
             )?;
         }
-        self.compact_rows = self.shelved_rows();
+        (self.compact_rows, self.archive) = (self.shelved_rows(), Archive::default());
         Ok(())
     }
 
@@ -128,7 +151,7 @@ impl Operator for TotalsReducer {
     fn push(&mut self, packet: Packet, _: &mut Outbox) -> Result<()> {
         let started = Instant::now();
         // Here, and not after a firing, so that a job that has ended is spared it.
-        if self.changed.is_empty() && self.shelf.items().last().is_some_and(|item| !item.is_new) {
+        if self.changed.is_empty() && !self.shelf.items().iter().any(|item| item.is_new) {
             if self.compact_rows == 0 {
                 self.compact_rows = self.shelved_rows();
             } else if self.shelved_rows() / 2 > self.compact_rows {
@@ -136,20 +159,34 @@ impl Operator for TotalsReducer {
                 self.stopwatch.step(started, false);
             }
         }
-        self.owes_a_row &= packet.batch.num_rows() == 0;
-        for &group in self.table.add(&packet.batch)? {
-            if group as usize >= self.is_changed.len() {
-                self.is_changed.resize(group as usize + BATCH_ROWS, false);
-            }
-            if !std::mem::replace(&mut self.is_changed[group as usize], true) {
-                self.changed.push(group);
-            }
-        }
-        if self.table.is_full(self.table_budget()) { self.shelve() } else { Ok(()) }
+        self.add(&packet.batch, true)
     }
 
     fn watermark(&mut self, _: i64, _: &mut Outbox) -> Result<()> {
         self.fire()
+    }
+
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        let (items, is_changed) = (self.shelf.items(), |group: u32| self.is_changed[group as usize]);
+        self.archive.save("totals", items.iter().filter(|item| !item.is_new), snapshot);
+        let unchanged = self.saved_table.take();
+        let unchanged = unchanged.map_or_else(|| files_of_table(&mut self.table, |group| !is_changed(group)), Ok)?;
+        unchanged.iter().for_each(|file| snapshot.add("totals", file));
+        let mut changed =
+            files_of_blocks(items.iter().filter(|item| item.is_new).map(|item| (*item.block).clone()).collect());
+        if self.changed.is_empty() {
+            self.saved_table = Some(unchanged);
+        } else {
+            changed.extend(files_of_table(&mut self.table, is_changed)?);
+        }
+        changed.iter().for_each(|file| snapshot.add("changed", file));
+        Ok(())
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<()> {
+        let keyed = Keyed { model: self.table.fresh()?, keys: 0..self.table.fold().keys, further: 0 };
+        keyed.load(saved, "totals", |state| self.add(&state, false))?;
+        keyed.load(saved, "changed", |state| self.add(&state, true))
     }
 
     fn end(&mut self, out: &mut Outbox) -> Result<()> {

@@ -4,12 +4,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::array::RecordBatch;
-use millrun_engine::{Context, Counter, Operator, Outbox, Packet, Result, Share, Step, counter};
+use millrun_engine::{
+    Context, Counter, Operator, Outbox, Packet, Result, Saved, Share, Snapshot, StateFile, Step, counter,
+};
 
+use super::archive::{Archive, Keyed, files_of_table};
 use super::refold::{Progress, Refold, Scope};
 use super::shelf::Shelf;
 use super::{Grid, Stopwatch, WindowState, integers, with_states};
-use crate::batch::{make_batch, take_rows, unpin};
+use crate::batch::copy_rows;
 use crate::fold::{Fold, Table};
 
 /// Windows that have fired are seldom read again, so only this much of them stays in memory, whatever the limit.
@@ -27,6 +30,9 @@ pub struct WindowReducer {
     /// The least pane in the table.
     earliest: Option<i64>,
     shelf: Shelf,
+    archive: Archive,
+    /// The table as the last checkpoint has it, until it changes.
+    saved_table: Option<Vec<StateFile>>,
     watermark: i64,
     firing: Option<(Refold, WindowState)>,
     share: Share,
@@ -51,6 +57,8 @@ impl WindowReducer {
             table: Table::new(fold)?,
             earliest: None,
             shelf: Shelf::new(context),
+            archive: Archive::default(),
+            saved_table: None,
             watermark: i64::MIN,
             firing: None,
             share,
@@ -65,34 +73,39 @@ impl WindowReducer {
         self.share.bytes() / 2
     }
 
-    /// Empties the table onto the shelf. A block's panes are the closer together, the nearer they are to `focus`, so
-    /// that a few wild times don't make every firing read it.
+    /// Empties the table onto the shelf.
     fn shelve(&mut self, focus: i64) -> Result<()> {
-        let band = |pane: i64| (pane >= focus, (pane.abs_diff(focus) + 1).ilog2());
         let (mut table, mut next) = (self.table.take()?, 0);
         while let Some(groups) = table.slice(&mut next) {
-            let state = table.export(&groups)?;
-            let panes = integers(&state, 0);
-            let mut order = Vec::from_iter(0..panes.len() as u32);
-            order.sort_by_key(|&row| panes[row as usize]);
-            let mut pieces: Vec<Vec<u32>> = Vec::new();
-            let pane_of = |row: &u32| panes[*row as usize];
-            for run in order.chunk_by(|a, b| pane_of(a) == pane_of(b)) {
-                let joins = |piece: &Vec<u32>| {
-                    piece.len().max(run.len()) < MIN_BLOCK_ROWS && band(pane_of(&piece[0])) == band(pane_of(&run[0]))
-                };
-                match pieces.last_mut().filter(|piece| joins(piece)) {
-                    Some(piece) => piece.extend(run),
-                    None => pieces.push(run.to_vec()),
-                }
-            }
-            for rows in pieces {
-                let range = pane_of(&rows[0])..=pane_of(&rows[rows.len() - 1]);
-                let block = if rows.len() == panes.len() { state.clone() } else { copy_rows(&state, rows)? };
-                self.shelf.put(block, range, true, self.budget())?;
+            self.shelve_state(&table.export(&groups)?, focus, true)?;
+        }
+        (self.earliest, self.saved_table) = (None, None);
+        Ok(())
+    }
+
+    /// A block's panes are the closer together, the nearer they are to `focus`, so that a few wild times don't make
+    /// every firing read it.
+    fn shelve_state(&mut self, state: &RecordBatch, focus: i64, is_new: bool) -> Result<()> {
+        let band = |pane: i64| (pane >= focus, (pane.abs_diff(focus) + 1).ilog2());
+        let panes = integers(state, 0);
+        let mut order = Vec::from_iter(0..panes.len() as u32);
+        order.sort_by_key(|&row| panes[row as usize]);
+        let mut pieces: Vec<Vec<u32>> = Vec::new();
+        let pane_of = |row: &u32| panes[*row as usize];
+        for run in order.chunk_by(|a, b| pane_of(a) == pane_of(b)) {
+            let joins = |piece: &Vec<u32>| {
+                piece.len().max(run.len()) < MIN_BLOCK_ROWS && band(pane_of(&piece[0])) == band(pane_of(&run[0]))
+            };
+            match pieces.last_mut().filter(|piece| joins(piece)) {
+                Some(piece) => piece.extend(run),
+                None => pieces.push(run.to_vec()),
             }
         }
-        self.earliest = None;
+        for rows in pieces {
+            let range = pane_of(&rows[0])..=pane_of(&rows[rows.len() - 1]);
+            let block = if rows.len() == panes.len() { state.clone() } else { copy_rows(state, rows)? };
+            self.shelf.put(block, range, is_new, self.budget())?;
+        }
         Ok(())
     }
 
@@ -115,14 +128,10 @@ impl WindowReducer {
     }
 }
 
-fn copy_rows(batch: &RecordBatch, rows: Vec<u32>) -> Result<RecordBatch> {
-    let taken = take_rows(batch, rows)?;
-    make_batch(taken.schema(), taken.columns().iter().cloned().map(unpin).collect::<Result<_>>()?, taken.num_rows())
-}
-
 impl Operator for WindowReducer {
     fn push(&mut self, packet: Packet, _: &mut Outbox) -> Result<()> {
         self.table.add(&packet.batch)?;
+        self.saved_table = None;
         self.earliest = integers(&packet.batch, 0).iter().copied().chain(self.earliest).min();
         if self.table.is_full(self.budget()) {
             let known = (self.watermark > i64::MIN).then(|| 2 * self.grid.first(self.watermark));
@@ -133,6 +142,21 @@ impl Operator for WindowReducer {
 
     fn watermark(&mut self, time: i64, _: &mut Outbox) -> Result<()> {
         self.fire(time, WindowState::Closed)
+    }
+
+    // A watermark comes just before each barrier, so no revision is owed.
+    fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
+        self.archive.save("panes", self.shelf.items().iter(), snapshot);
+        let files = self.saved_table.take().map_or_else(|| files_of_table(&mut self.table, |_| true), Ok)?;
+        self.saved_table.insert(files).iter().for_each(|file| snapshot.add("panes", file));
+        snapshot.set("watermark", self.watermark)
+    }
+
+    fn restore(&mut self, saved: &Saved) -> Result<()> {
+        self.watermark = saved.get("watermark")?.unwrap_or(i64::MIN);
+        let focus = (self.watermark > i64::MIN).then(|| 2 * self.grid.first(self.watermark));
+        let keyed = Keyed { model: self.table.fresh()?, keys: 1..self.table.fold().keys, further: 0 };
+        keyed.load(saved, "panes", |state| self.shelve_state(&state, focus.unwrap_or(integers(&state, 0)[0]), false))
     }
 
     fn end(&mut self, _: &mut Outbox) -> Result<()> {
