@@ -36,6 +36,11 @@ pub trait BatchMapper: Clone + Send + 'static {
         false
     }
 
+    /// What a checkpoint knows it by, if anything. One that was taken with another text is refused.
+    fn identity(&self) -> Option<String> {
+        None
+    }
+
     /// Runs before the first batch.
     fn setup(&mut self, _context: &Context) -> Result<(), BoxError> {
         Ok(())
@@ -64,12 +69,13 @@ impl<F: FnMut(&RecordBatch) -> Result<RecordBatch, BoxError> + Clone + Send + 's
 pub struct Words {
     column: String,
     lowercase: bool,
+    is_unicode: bool,
     tokenizer: Tokenizer,
 }
 
 impl Words {
     fn new(lowercase: bool) -> Words {
-        Words { column: LINE.into(), lowercase, tokenizer: Tokenizer::new(lowercase, false) }
+        Words { column: LINE.into(), lowercase, is_unicode: false, tokenizer: Tokenizer::new(lowercase, false) }
     }
 
     /// The words between Unicode white space, lower-cased as by [`str::to_lowercase`].
@@ -84,7 +90,7 @@ impl Words {
 
     /// Splits at the word boundaries of UAX #29 instead, and drops punctuation.
     pub fn unicode(self) -> Words {
-        Words { tokenizer: Tokenizer::new(self.lowercase, true), ..self }
+        Words { is_unicode: true, tokenizer: Tokenizer::new(self.lowercase, true), ..self }
     }
 
     /// Splits this column of a table, not the lines of a text.
@@ -94,6 +100,12 @@ impl Words {
 }
 
 impl BatchMapper for Words {
+    fn identity(&self) -> Option<String> {
+        let case = if self.lowercase { "in lower case" } else { "in their own case" };
+        let rule = if self.is_unicode { "by UAX #29" } else { "between white space" };
+        Some(format!("the words of {} {rule}, {case}", self.column))
+    }
+
     fn columns(&self) -> Option<Vec<(String, Usage)>> {
         Some(vec![(self.column.clone(), Usage::Text)])
     }
@@ -119,6 +131,7 @@ pub(crate) fn plan<M: BatchMapper>(mapper: &M, input: &mut Plan, wants: Wants, p
         columns.iter().for_each(|(name, usage)| upstream.demand.add(name, *usage));
     }
     upstream.demand.ordered = wants.demand.ordered;
+    mapper.identity().iter().try_for_each(|text| planner.context().identify("a map of", text))?;
     let flow = input(upstream, planner)?;
     let mut read: Vec<usize> = match columns {
         Some(columns) => columns.iter().map(|(name, _)| find_column(&flow.schema, name)).collect::<Result<_>>()?,

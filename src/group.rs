@@ -117,6 +117,8 @@ impl Grouped {
 impl Grouping {
     fn plan(&self, input: &mut Plan, wants: &Wants, planner: &mut Planner) -> Result<Flow> {
         let query = Query::parse(&self.text)?;
+        self.text.identify(&planner.context())?;
+        self.limit.iter().try_for_each(|limit| planner.context().identify("a limit of", limit))?;
         let demand = millrun_engine::Demand { misfit: Misfit::Restart, ..query.demand.clone() };
         let (flow, reduce) = self.timing.plan_input(input, Wants { demand, ..Wants::default() }, planner)?;
 

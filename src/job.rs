@@ -11,8 +11,8 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use millrun_connectors::{Format, Output, REJECTED, Results};
 use millrun_engine::{
-    Context, Counter, Error, IoContext, Misfit, Packet, Rest, Result, Saved, Settings, Sink, Snapshot, Stage, Stats,
-    counter,
+    Checkpoint, Context, Counter, Error, IoContext, Misfit, Packet, Rest, Result, Saved, Settings, Sink, Snapshot,
+    Stage, Stats, counter,
 };
 use millrun_operators::sort::Trim;
 use parking_lot::Mutex;
@@ -49,6 +49,7 @@ impl Job {
 
     pub(crate) fn writing(mut pipeline: Pipeline, output: Output) -> Job {
         Job::new(move |planner| {
+            let output = output.for_job(&planner.context())?;
             output.check()?;
             let format = output.resolved_format(Format::Csv);
             let mut wants = Wants::everything(if output.is_visible_early() { Misfit::Widen } else { Misfit::Restart });
@@ -133,6 +134,14 @@ impl<T: Send + 'static> Job<T> {
     /// Spills to this folder.
     pub fn temp_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.settings.temp_dir = Some(folder.into());
+        self
+    }
+
+    /// Saves a stream's state and positions as `checkpoint` says, and resumes from what is there.
+    ///
+    /// A job over files that end has nothing to resume: it runs from the start, and may replace its own output.
+    pub fn checkpoint(mut self, checkpoint: Checkpoint) -> Self {
+        self.settings.checkpoint = Some(checkpoint);
         self
     }
 

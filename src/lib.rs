@@ -43,10 +43,10 @@ mod status;
 mod time;
 
 pub use arrow;
-pub use millrun_connectors::{Codec, Format, Input, Output};
+pub use millrun_connectors::{Begin, Codec, Format, Input, Output};
 pub use millrun_engine::{
-    BoxError, Checkpoint, Checkpoints, Clock, Context, Error, LastCheckpoint, Outbox, Packet, Result, Saved, Settings,
-    Sink, Snapshot, Source, Stats, Step, Usage, counter, printable,
+    BoxError, CHECKPOINT_FORMAT, Checkpoint, Checkpoints, Clock, Context, Error, LastCheckpoint, Outbox, Packet,
+    Result, Saved, Settings, Sink, Snapshot, Source, Stats, Step, Usage, counter, printable,
 };
 pub use millrun_operators::aggregate::{Accumulator, Aggregate};
 pub use millrun_operators::partition::{FirstLetter, Hash, Partition};

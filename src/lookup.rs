@@ -39,6 +39,7 @@ fn load(table: &Input, demand: Demand, context: &Context) -> Result<RecordBatch>
 }
 
 pub(crate) fn plan(table: &Input, on: &str, input: &mut Plan, wants: Wants, planner: &mut Planner) -> Result<Flow> {
+    planner.context().identify("--on", on)?;
     let (left_keys, right_keys) = key_names(on);
     let own_names = planner.column_names(input)?;
     let is_own = |name: &str| own_names.iter().any(|own| same_name(own, name));

@@ -113,6 +113,8 @@ pub(crate) struct Planner {
     pub only_names: bool,
     /// Where a stream's bad rows go by default, if not to standard error.
     pub rejects_folder: Option<std::path::PathBuf>,
+    /// Further files that the job writes, and so must not follow.
+    pub written: Vec<std::path::PathBuf>,
 }
 
 impl Planner {
@@ -126,6 +128,7 @@ impl Planner {
             ahead: Ahead::default(),
             only_names: false,
             rejects_folder: None,
+            written: Vec::new(),
         }
     }
 
@@ -140,6 +143,7 @@ impl Planner {
             ahead: self.ahead,
             only_names: true,
             rejects_folder: self.rejects_folder.clone(),
+            written: self.written.clone(),
             ..Planner::new(&self.context(), std::mem::take(&mut self.inputs))
         };
         let demand = Demand { rest: Rest::Spelled { kinds: false }, ..Demand::default() };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrun_engine::{Demand, Error, Result, Usage, no_such_column, same_name};
+use millrun_engine::{Context, Demand, Error, Result, Usage, no_such_column, same_name};
 use millrun_operators::aggregate::{Aggregate, builtin, is_builtin};
 use millrun_operators::expr::{self, Expr, Item, Named, OrderKey};
 use millrun_operators::fold::Call;
@@ -36,6 +36,23 @@ pub(crate) struct Query {
     pub having: Option<Expr>,
     pub order: Vec<OrderKey>,
     pub demand: Demand,
+}
+
+impl QueryText {
+    /// [Identifies](Context::identify) it by what it parses to, so that spaces and the case of keywords don't count.
+    pub fn identify(&self, context: &Context) -> Result<()> {
+        let named = |named: &Named| match named.aliased {
+            true => format!("{} as {}", named.expr, named.name),
+            false => named.expr.to_string(),
+        };
+        for (flag, list) in [("--by", self.keys.clone()), ("--agg", self.aggregates.join(", "))] {
+            if !list.trim().is_empty() {
+                context.identify(flag, Vec::from_iter(expr::parse_named(&list)?.iter().map(named)).join(", "))?;
+            }
+        }
+        self.having.iter().try_for_each(|condition| context.identify("--having", expr::parse(condition)?))?;
+        self.order_by.iter().try_for_each(|order| context.identify("--order-by", order.trim()))
+    }
 }
 
 impl Query {

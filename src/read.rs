@@ -13,6 +13,7 @@ pub(crate) fn plan(input: &Input, wants: Wants, planner: &mut Planner) -> Result
     }
     if planner.inputs_met == planner.inputs.len() {
         let input = planner.rejects_folder.iter().fold(input.clone().idle(planner.ahead.idle()), Input::rejects_folder);
+        let input = planner.written.iter().fold(input, Input::written);
         planner.inputs.push(Opened { dataset: input.open(planner.graph.context())?, demand: Demand::default() });
     }
     let Opened { dataset, demand } = &mut planner.inputs[planner.inputs_met];

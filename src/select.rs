@@ -8,6 +8,7 @@ use crate::time::carried;
 
 pub(crate) fn filter(condition: &str, input: &mut Plan, mut wants: Wants, planner: &mut Planner) -> Result<Flow> {
     let condition = expr::parse(condition)?;
+    planner.context().identify("--where", &condition)?;
     condition.demand(Usage::Any, &mut wants.demand);
     wants.demand.constraints.extend(condition.constraints());
     wants.demand.words_only = false;
@@ -20,6 +21,7 @@ pub(crate) fn filter(condition: &str, input: &mut Plan, mut wants: Wants, planne
 
 pub(crate) fn select(list: &str, input: &mut Plan, wants: Wants, planner: &mut Planner) -> Result<Flow> {
     let mut items = expr::parse_items(list)?;
+    planner.context().identify("--select", list.trim())?;
     let has_all = items.contains(&Item::All);
     let mut demand = Demand {
         rest: wants.rest_without_twins(),

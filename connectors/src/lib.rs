@@ -12,5 +12,5 @@ pub use format::{Codec, Format};
 pub use input::{
     Block, Chunk, Cutter, Dataset, Framing, Input, LINE, LineFraming, WordFraming, line_offsets, split_lines,
 };
-pub use live::{DEFAULT_IDLE, MAX_CONNECTIONS, MAX_STREAM_RECORD_BYTES, plan_stream};
+pub use live::{Begin, DEFAULT_IDLE, MAX_CONNECTIONS, MAX_STREAM_RECORD_BYTES, plan_stream};
 pub use output::{Output, REJECTED, Results, TotalsTable};

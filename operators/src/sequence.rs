@@ -77,7 +77,9 @@ impl Operator for Sequencer {
     }
 
     fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        snapshot.set("rows left", *self.trim.rows_left())
+        let left = *self.trim.rows_left();
+        // Without a limit, it starts from the most that there can be.
+        if left < usize::MAX / 2 { snapshot.set("rows left", left) } else { Ok(()) }
     }
 
     fn restore(&mut self, saved: &Saved) -> Result<()> {

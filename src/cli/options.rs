@@ -1,9 +1,10 @@
 //! The flags that all commands share.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::Args;
-use millrun::{Format, Input, Output, Settings};
+use clap::{Args, ValueEnum};
+use millrun::{Begin, Checkpoint, Format, Input, Output, Settings};
 
 #[derive(Args)]
 pub struct InputOptions {
@@ -47,6 +48,19 @@ pub struct Reading {
     /// Connect to a tcp:// server again whenever it closes or is not there
     #[arg(long)]
     reconnect: bool,
+    /// Keep reading files as they grow, are rotated or appear
+    #[arg(long)]
+    follow: bool,
+    /// Where --follow and Kafka begin, unless the job resumes from a checkpoint
+    #[arg(long, value_enum, value_name = "PLACE", default_value_t)]
+    from: Place,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+enum Place {
+    #[default]
+    Start,
+    End,
 }
 
 fn delimiter(text: &str) -> Result<u8, String> {
@@ -78,6 +92,8 @@ impl InputOptions {
         input = with(input, reading.bad_rows.clone(), Input::bad_rows);
         input = reading.null.iter().fold(input, Input::null);
         input = if reading.reconnect { input.reconnect() } else { input };
+        input = if reading.follow { input.follow() } else { input };
+        input = input.begin(if reading.from == Place::End { Begin::End } else { Begin::Start });
         if reading.decimal_comma { input.decimal_comma() } else { input }
     }
 }
@@ -145,6 +161,13 @@ pub struct JobOptions {
     pub output: OutputOptions,
     #[command(flatten)]
     pub resources: Resources,
+    /// Save a stream's state and positions in this folder, and resume from them
+    #[arg(long, value_name = "DIR", help_heading = "Checkpoints")]
+    checkpoint: Option<PathBuf>,
+    /// How often to do so; parts and set-aside rows appear with each checkpoint [default: 10s]
+    #[arg(long, value_name = "DURATION", value_parser = super::time::duration)]
+    #[arg(requires = "checkpoint", help_heading = "Checkpoints")]
+    checkpoint_every: Option<Duration>,
     /// Print the counters to standard error
     #[arg(long, help_heading = "Seeing")]
     pub stats: bool,
@@ -157,6 +180,11 @@ pub struct JobOptions {
 }
 
 impl JobOptions {
+    pub fn settings(&self) -> Settings {
+        let checkpoint = |folder| with(Checkpoint::new(folder), self.checkpoint_every, Checkpoint::every);
+        Settings { checkpoint: self.checkpoint.as_ref().map(checkpoint), ..self.resources.settings() }
+    }
+
     pub fn input(&self) -> Input {
         if self.output.overwrite { self.input.input().overwrite_bad_rows() } else { self.input.input() }
     }

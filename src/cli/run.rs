@@ -15,7 +15,7 @@ use super::stream_status::StreamStatus;
 const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
 
 pub fn run(pipeline: Pipeline, options: &JobOptions) -> Result<()> {
-    let job = pipeline.write(options.output.output()).settings(options.resources.settings());
+    let job = pipeline.write(options.output.output()).settings(options.settings());
     if options.explain {
         return super::print(job.explain()?.as_bytes());
     }

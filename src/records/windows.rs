@@ -61,7 +61,7 @@ impl Gather {
         // The fold's rows: what is grouped by, the part, the rest of the record, and the position.
         let (width, own_keys) = (records.fields().len(), if group_key.is_some() { 0 } else { key_columns });
         let keys = group_key.as_ref().map_or(own_keys, |key| key.columns.len()) + usize::from(has_parts);
-        let (is_combined, mut positions) = (combiner.is_some(), Positions::default());
+        let (is_combined, mut positions) = (combiner.is_some(), Positions::resumed(&planner.context())?);
         let values = keys..keys + width - own_keys + usize::from(!is_combined);
         let times = if reduce.is_windowed() { carried::columns(&flow.schema) } else { Vec::new() };
         let mut arrange = move |packet: &Packet| {

@@ -8,7 +8,7 @@ use arrow::datatypes::SchemaRef;
 use futures::channel::mpsc;
 use futures::{FutureExt, SinkExt, Stream, StreamExt, TryStreamExt};
 use millrun_connectors::records::Rejects;
-use millrun_engine::{BoxError, Context, Error, Packet, Result, Settings, Sink, counter};
+use millrun_engine::{BoxError, Context, Error, Outbox, Packet, Result, Settings, Sink, Source, Stage, Step, counter};
 use millrun_operators::batch::engine_schema;
 
 use super::begin_stream;
@@ -26,10 +26,14 @@ impl Pipeline {
         let (schema, mut batches) = (engine_schema(&schema), Some(batches.map_err(Error::from).boxed()));
         Pipeline::new(move |_, planner| {
             planner.expect_stream()?;
-            let unread = if planner.only_names { Some(futures::stream::empty().boxed()) } else { batches.take() };
-            let unread = unread.ok_or_else(|| Error::Usage("a stream can be read only once".into()))?;
+            if planner.only_names {
+                let stage = planner.graph.source(Stage::new("source", "nothing"), |_| Ok(Nothing))?;
+                return begin_stream(Flow::new(stage, schema.clone()), planner);
+            }
+            let unread = batches.take().ok_or_else(|| Error::Usage("a stream can be read only once".into()))?;
             let (idle, bad_rows) = (planner.ahead.idle(), planner.context().counter(counter::BAD_ROWS));
             let rejects = Rejects::of_stream(planner.rejects_folder.as_deref(), bad_rows)?;
+            let rejects = rejects.checkpointed("bad-rows", &planner.context())?;
             let stage =
                 millrun_connectors::plan_stream(&mut planner.graph, "the stream", schema.clone(), unread, idle)?;
             begin_stream(Flow { rejects, ..Flow::new(stage, schema.clone()) }, planner)
@@ -44,6 +48,15 @@ impl Pipeline {
     /// As [`Pipeline::stream`], with these `settings`.
     pub fn stream_with(self, settings: Settings) -> Result<ResultStream<RecordBatch>> {
         ResultStream::start(self, settings, |batch| Ok(vec![batch.clone()]))
+    }
+}
+
+/// Stands for a stream in a plan that is never run.
+struct Nothing;
+
+impl Source for Nothing {
+    fn poll(&mut self, _: &mut Outbox) -> Result<Step> {
+        Ok(Step::Done)
     }
 }
 

@@ -83,9 +83,14 @@ impl EventTime {
         }
         let (time, scale) =
             (expr::parse(&self.expression)?, TimeScale { unit: self.unit, zone: zone(self.zone.as_deref())? });
+        let context = planner.context();
+        context.identify("--time", &time)?;
+        self.unit.iter().try_for_each(|unit| context.identify("--time-unit", format!("{unit:?}").to_lowercase()))?;
+        self.zone.iter().try_for_each(|zone| context.identify("--time-zone", zone))?;
         time.demand(if self.unit.is_some() { Usage::Number } else { Usage::Time }, &mut wants.demand);
         let condition = condition.map(expr::parse).transpose()?;
         if let Some(condition) = &condition {
+            context.identify("--where", condition)?;
             condition.demand(Usage::Any, &mut wants.demand);
             wants.demand.constraints.extend(condition.constraints());
         }
@@ -123,9 +128,11 @@ impl EventTime {
         drop_unwanted(keep_time(flow, stream, Some(disorder), planner)?, trigger, planner)
     }
 
-    fn open_late_rows(&self, planner: &Planner) -> Result<Option<Arc<LateRows>>> {
+    fn open_late_rows(&self, planner: &mut Planner) -> Result<Option<Arc<LateRows>>> {
         let Some(path) = &self.late_rows else { return Ok(None) };
         let rejects = Rejects::file(path, self.overwrite, planner.context().counter(counter::LATE_ROWS))?;
+        let rejects = rejects.checkpointed("late-rows", &planner.context())?;
+        planner.written.push(path.clone());
         rejects.restart()?;
         Ok(Some(Arc::new(LateRows(rejects))))
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millrun_engine::{Error, Result, micros};
+use millrun_engine::{Context, Error, Result, micros};
 use millrun_operators::time::{Grid, Trigger, Tz};
 
 use super::{Ahead, Reduce};
@@ -74,6 +74,7 @@ impl Timing {
     /// Plans the `input` of the reduce, and says how that reduce fires, unless it is a plain batch job's.
     pub fn plan_input(&self, input: &mut Plan, wants: Wants, planner: &mut Planner) -> Result<(Flow, Option<Reduce>)> {
         let trigger = self.trigger(planner.ahead.trigger.is_some())?;
+        self.identify(&planner.context())?;
         let later = planner.ahead;
         planner.ahead = Ahead { trigger: Some(trigger), event_time: None, ..later };
         let flow = input(wants, planner);
@@ -82,6 +83,16 @@ impl Timing {
         let is_timed = self.window.is_some() || flow.stream.is_some();
         let reduce = is_timed.then(|| Reduce::new(trigger, later.trigger, &flow)).transpose()?;
         Ok((flow, reduce))
+    }
+
+    fn identify(&self, context: &Context) -> Result<()> {
+        let Some(Window { kind, grace, zone }) = &self.window else { return Ok(()) };
+        let spans = match *kind {
+            Kind::Grid { size, slide } => vec![("--window", size), ("--slide", slide), ("--grace", *grace)],
+            Kind::Session { gap } => vec![("--session", gap)],
+        };
+        spans.into_iter().try_for_each(|(flag, span)| context.identify(flag, humantime::format_duration(span)))?;
+        zone.iter().try_for_each(|zone| context.identify("--time-zone", zone))
     }
 
     fn trigger(&self, feeds_a_reduce: bool) -> Result<Trigger> {

@@ -234,7 +234,7 @@ impl Dataset {
 }
 
 /// Fails if some of the named `inputs` are plain text and others are tables.
-pub(super) fn check_alike<'a>(inputs: impl Iterator<Item = (&'a str, Format)> + Clone) -> Result<()> {
+pub(crate) fn check_alike<'a>(inputs: impl Iterator<Item = (&'a str, Format)> + Clone) -> Result<()> {
     let find = |is_text: bool| inputs.clone().find(|(_, format)| (*format == Format::Text) == is_text);
     let (Some((text, _)), Some((table, _))) = (find(true), find(false)) else { return Ok(()) };
     let advice = "pick one kind with a glob, or read them alike with --format";

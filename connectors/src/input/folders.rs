@@ -43,6 +43,11 @@ impl Folders {
     }
 }
 
+/// The keys and values of the folders of `file`.
+pub(crate) fn folder_columns(file: &Path) -> Vec<(String, Option<String>)> {
+    Folders::of(file).0
+}
+
 /// Adds the folder columns of `entries` to `evidence`.
 pub(super) fn observe(entries: &[Arc<Entry>], evidence: &mut Evidence) {
     for (key, value) in entries.iter().flat_map(|entry| &entry.folders.0) {

@@ -71,6 +71,25 @@ pub(crate) fn refuse_url(path: &Path) -> Result<()> {
     Err(Error::Usage(format!("{text}: {scheme}:// is not supported{advice}")))
 }
 
+/// Fails as [`list`] would.
+pub(crate) fn check_exist(paths: &[PathBuf], context: &Context) -> Result<()> {
+    list(paths, context).map(drop)
+}
+
+/// What `path` names now, folders aside. Whatever can't be looked at is left out, as it may have been moved just now.
+pub(crate) fn find_files(path: &Path) -> Vec<PathBuf> {
+    let is_glob = has_wildcard(&path.to_string_lossy()) && !path.exists();
+    let mut files = Vec::new();
+    for path in if is_glob { expand(path).unwrap_or_default() } else { vec![path.into()] } {
+        if path.is_dir() {
+            files.extend(walk(&path).flatten().filter(|entry| entry.file_type().is_file()).map(DirEntry::into_path));
+        } else {
+            files.push(path);
+        }
+    }
+    files
+}
+
 /// What a path that does not exist may still name.
 fn list_missing(path: &Path, cause: io::Error, context: &Context) -> Result<Vec<Found>> {
     let text = path.to_string_lossy();

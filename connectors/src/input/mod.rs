@@ -11,6 +11,7 @@ mod decode;
 mod entry;
 mod feed;
 mod folders;
+mod identity;
 mod lines;
 mod listing;
 mod pipe;
@@ -37,12 +38,14 @@ use std::sync::Arc;
 pub(crate) use columnar::conform;
 pub use cut::{Block, Chunk, Cutter, Framing, LineFraming, WordFraming};
 pub use dataset::Dataset;
+pub(crate) use dataset::check_alike;
 pub(crate) use decode::{decode_lines, origin_of};
 use encoding_rs::{Encoding, UTF_8};
 pub(crate) use entry::Entry;
 pub(crate) use feed::{Waiters, interruptible};
+pub(crate) use folders::folder_columns;
 pub use lines::{LINE, line_offsets, split_lines};
-pub(crate) use listing::{has_wildcard, is_hidden, refuse_url};
+pub(crate) use listing::{check_exist, find_files, has_wildcard, is_hidden, refuse_url};
 use millrun_engine::{Context, Error, Result, counter};
 pub(crate) use plan::block_bytes;
 pub(crate) use transcode::Transcoding;
@@ -189,12 +192,14 @@ impl Input {
                 Error::Usage(format!("--encoding '{label}' is unknown; try utf-8, latin1, utf-16le, shift_jis or gbk"))
             })
         })?;
+        self.identify(context)?;
+        self.check_begin()?;
         if self.is_stream() {
             return self.open_stream(options, encoding, context);
         }
         let entries = self.list(&self.paths, encoding, context)?;
         let (format, rejects) = (self.format_of(Path::new("the input"))?, self.rejects(&entries, context)?);
-        Dataset::new(entries, format, options, rejects, context)
+        Dataset::new(entries, format, options, rejects.checkpointed("bad-rows", context)?, context)
     }
 
     fn list(&self, paths: &[PathBuf], encoding: &'static Encoding, context: &Context) -> Result<Vec<Arc<Entry>>> {

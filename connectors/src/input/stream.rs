@@ -10,7 +10,7 @@ use super::dataset::check_alike;
 use super::listing::STDIN;
 use super::{Dataset, Input};
 use crate::Format;
-use crate::live::{DEFAULT_IDLE, Endpoint, Live, is_address};
+use crate::live::{Begin, DEFAULT_IDLE, Endpoint, Followed, Live, is_address};
 use crate::records::{Options, Rejects};
 
 /// The part of an [`Input`] that only matters to a stream.
@@ -19,12 +19,24 @@ pub(super) struct Streaming {
     reconnect: bool,
     idle: Option<Duration>,
     has_pipes: bool,
+    pub follows: bool,
+    begin: Begin,
+    /// Further files that the job writes.
+    written: Vec<PathBuf>,
     rejects_folder: Option<PathBuf>,
 }
 
 impl Default for Streaming {
     fn default() -> Self {
-        Streaming { reconnect: false, idle: Some(DEFAULT_IDLE), has_pipes: false, rejects_folder: None }
+        Streaming {
+            reconnect: false,
+            idle: Some(DEFAULT_IDLE),
+            has_pipes: false,
+            follows: false,
+            begin: Begin::Start,
+            written: Vec::new(),
+            rejects_folder: None,
+        }
     }
 }
 
@@ -39,6 +51,25 @@ impl Input {
     #[doc(hidden)]
     pub fn idle(mut self, idle: Option<Duration>) -> Input {
         self.streaming.idle = idle;
+        self
+    }
+
+    /// Keeps reading the files as they grow, are rotated, or appear in a folder or glob. That makes it a stream.
+    pub fn follow(mut self) -> Input {
+        self.streaming.follows = true;
+        self.pipes_are_streams()
+    }
+
+    /// Where [followed](Input::follow) files and Kafka topics begin, unless the job resumes from a checkpoint.
+    pub fn begin(mut self, begin: Begin) -> Input {
+        self.streaming.begin = begin;
+        self
+    }
+
+    /// Names a file that the job writes, so that it is not followed.
+    #[doc(hidden)]
+    pub fn written(mut self, path: impl AsRef<Path>) -> Input {
+        self.streaming.written.push(path.as_ref().into());
         self
     }
 
@@ -58,7 +89,19 @@ impl Input {
     /// Whether it may be endless. This opens nothing.
     pub fn is_stream(&self) -> bool {
         let is_text = |path| self.format_of(path).is_ok_and(|format| !format.is_columnar());
-        self.paths.iter().any(|path| is_address(path) || (self.streaming.has_pipes && is_pipe(path) && is_text(path)))
+        self.streaming.follows
+            || self
+                .paths
+                .iter()
+                .any(|path| is_address(path) || (self.streaming.has_pipes && is_pipe(path) && is_text(path)))
+    }
+
+    pub(super) fn check_begin(&self) -> Result<()> {
+        let has_topic = self.paths.iter().any(|path| path.to_string_lossy().starts_with("kafka://"));
+        if self.streaming.begin == Begin::End && !self.streaming.follows && !has_topic {
+            return Err(Error::Usage("--from end is for --follow and Kafka".into()));
+        }
+        Ok(())
     }
 
     pub(super) fn open_stream(
@@ -68,13 +111,23 @@ impl Input {
         context: &Context,
     ) -> Result<Dataset> {
         let (addresses, others): (Vec<_>, Vec<_>) = self.paths.iter().cloned().partition(|path| is_address(path));
+        let (files, others): (Vec<_>, Vec<_>) =
+            others.into_iter().partition(|path| self.streaming.follows && !is_pipe(path));
         let pipes = self.list(&others, encoding, context)?;
         if let Some(path) = others.iter().find(|path| !is_pipe(path)) {
-            let advice = if addresses.is_empty() { "--bounded reads pipes as files" } else { "use a job for each" };
+            let advice = if addresses.is_empty() {
+                "--bounded reads pipes as files"
+            } else {
+                "add --follow, or use a job for each"
+            };
             return Err(Error::Usage(format!("{} can't be read along with a stream; {advice}", path.display())));
         }
         let describe = |path: &PathBuf| Ok((path.to_string_lossy().into(), self.format_of_stream(path)?));
-        let formats: Vec<(String, Format)> = self.paths.iter().map(describe).collect::<Result<_>>()?;
+        let formats = self.paths.iter().filter(|path| !files.contains(path)).map(describe);
+        let mut formats: Vec<(String, Format)> = formats.collect::<Result<_>>()?;
+        let name = files.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(", ");
+        let followed = (!files.is_empty()).then(|| self.open_followed(files, context)).transpose()?;
+        formats.extend(followed.iter().map(|followed| (name.clone(), followed.format)));
         check_alike(formats.iter().map(|(name, format)| (name.as_str(), *format)))?;
 
         let counter = context.counter(counter::BAD_ROWS);
@@ -82,17 +135,34 @@ impl Input {
             Some(_) => self.rejects(&pipes, context)?,
             None => Rejects::of_stream(self.streaming.rejects_folder.as_deref(), counter)?,
         };
+        let rejects = rejects.checkpointed("bad-rows", context)?;
         let Streaming { reconnect, idle, .. } = self.streaming;
         let sockets = addresses.iter().map(|path| Endpoint::socket(path, self.format_of(path)?, reconnect, context));
-        let endpoints = sockets.chain(pipes.into_iter().map(Endpoint::pipe).map(Ok)).collect::<Result<_>>()?;
+        let has_files = followed.is_some();
+        let local =
+            pipes.into_iter().map(Endpoint::pipe).chain(followed.map(|files| Endpoint::files(name.into(), files)));
+        let endpoints = sockets.chain(local.map(Ok)).collect::<Result<_>>()?;
         let format = formats.first().map_or(Format::Text, |(_, format)| *format);
         Ok(Dataset::new(Vec::new(), format, options, rejects, context)?.live(Live {
             endpoints,
             encoding,
             reconnect,
+            has_files,
             idle,
             started: None,
         }))
+    }
+
+    fn open_followed(&self, paths: Vec<PathBuf>, context: &Context) -> Result<Followed> {
+        if let Some(path) = &self.bad_rows {
+            let rejects = Rejects::file_if_needed(path, Default::default())?;
+            paths.iter().try_for_each(|path| rejects.refuse_input(path))?;
+        }
+        let output = self.streaming.rejects_folder.as_deref().and_then(Path::parent);
+        let own = [output, self.bad_rows.as_deref(), context.checkpoints().map(|checkpoints| checkpoints.folder())];
+        let own = own.into_iter().flatten().map(PathBuf::from).chain(self.streaming.written.clone()).collect();
+        let input = self.clone();
+        Followed::open((paths, own), self.streaming.begin, move |path| input.format_of_stream(path), context)
     }
 
     fn format_of_stream(&self, path: &Path) -> Result<Format> {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use millrun_engine::{Context, Error, IoContext, Result};
 use socket2::SockRef;
 
+use super::follow::Followed;
 use super::station::{block_on, until};
 use crate::Format;
 use crate::input::{Entry, interruptible};
@@ -33,6 +34,7 @@ pub(super) enum Transport {
     Server(Option<TcpStream>),
     Listener(TcpListener),
     Pipe(Arc<Entry>),
+    Files(Followed),
 }
 
 /// Whether `path` is a `tcp://` or `listen://` address.
@@ -58,6 +60,14 @@ impl Endpoint {
 
     pub fn pipe(entry: Arc<Entry>) -> Endpoint {
         Endpoint { name: entry.name.clone(), format: entry.format, transport: Transport::Pipe(entry) }
+    }
+
+    pub fn files(name: Arc<str>, followed: Followed) -> Endpoint {
+        Endpoint { name, format: followed.format, transport: Transport::Files(followed) }
+    }
+
+    pub(super) fn has_files(&self) -> bool {
+        matches!(self.transport, Transport::Files(_))
     }
 
     pub(super) fn listener(&self) -> Option<&TcpListener> {

@@ -1,5 +1,7 @@
 //! Turns the bytes of one connection into chunks of whole records, and bad rows. It does no I/O.
 
+mod resume;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -9,6 +11,7 @@ use encoding_rs::Encoding;
 use memchr::{memchr_iter, memchr2};
 use millrun_engine::{Context, Error, Origin, Packet, Result, micros};
 
+pub(super) use self::resume::Bookmark;
 use super::queue::{Item, Note};
 use crate::Format;
 use crate::input::{Block, Chunk, Cutter, Framing, LineFraming, Transcoding, WordFraming};
@@ -75,7 +78,7 @@ impl Framing for Undecided {
 }
 
 /// What is thrown away of the bytes to come.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Skip {
     Nothing,
     /// The rest of an over-long line.
@@ -91,6 +94,10 @@ pub(super) struct Intake<'a> {
     transcoding: Transcoding,
     /// [`Content::Nothing`] until the layout is known.
     content: Content,
+    /// The offsets between which the layout was found.
+    head: (u64, u64),
+    /// The columns that a file has from its `key=value` folders.
+    folders: Vec<(String, Option<String>)>,
     framing: Arc<dyn Framing>,
     cutter: Cutter,
     skip: Skip,
@@ -115,6 +122,8 @@ impl<'a> Intake<'a> {
             format,
             transcoding: Transcoding::new(rules.encoding),
             content,
+            head: (0, 0),
+            folders: Vec::new(),
             cutter: Cutter::new(framing.clone(), origin, usize::MAX),
             framing,
             skip: Skip::Nothing,
@@ -239,10 +248,14 @@ impl<'a> Intake<'a> {
         if self.is_decided() || self.tail().trim_ascii().is_empty() {
             return Ok(());
         }
-        match Layout::sniff(self.format, &self.origin().name, self.tail(), extent, &self.rules.options) {
+        let found = Layout::sniff(self.format, &self.origin().name, self.tail(), extent, &self.rules.options);
+        if !matches!(found, Ok(None)) {
+            self.head = (self.origin().offset, self.origin().offset + self.tail().len() as u64);
+        }
+        match found {
             Ok(None) => Ok(()),
             Ok(Some(layout)) => {
-                let (start, layout) = (layout.body_start(), Arc::new(layout.for_stream()));
+                let (start, layout) = (layout.body_start(), Arc::new(layout.for_stream().within(self.folders.clone())));
                 self.add_front(start, Content::Header(layout.clone()))?;
                 (self.content, self.framing) = (Content::Records(layout.clone()), layout);
                 self.restart_at(start)

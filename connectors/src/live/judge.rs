@@ -1,7 +1,7 @@
 //! Sets a stream's bad rows aside, and counts all its rows.
 
 use arrow::array::RecordBatch;
-use millrun_engine::{Context, Counter, Packet, Result, counter, no_such_column, same_name};
+use millrun_engine::{Context, Counter, Packet, Result, counter, no_such_column};
 
 use super::intake::Content;
 use crate::input::origin_of;
@@ -72,13 +72,9 @@ impl Judge {
 /// A column that a header lacks is null. But a header that lacks them all is that of other data, or is no header.
 pub(super) fn check_header(layout: &Layout, expected: &[String]) -> Result<()> {
     match (layout.columns(), expected.first()) {
-        (Some(header), Some(first)) if !expected.iter().any(|name| has_column(header, name)) => {
+        (Some(header), Some(first)) if !expected.iter().any(|name| layout.may_have(name)) => {
             Err(no_such_column(first, header.iter().map(String::as_str)))
         }
         _ => Ok(()),
     }
-}
-
-pub(super) fn has_column(header: &[String], name: &str) -> bool {
-    header.iter().any(|column| same_name(column, name))
 }

@@ -7,6 +7,7 @@
 mod batches;
 mod decode;
 mod endpoint;
+mod follow;
 mod intake;
 #[cfg(test)]
 mod intake_tests;
@@ -36,12 +37,14 @@ use bytes::Bytes;
 use decode::{Columns, Decode};
 use encoding_rs::Encoding;
 pub(crate) use endpoint::{Endpoint, is_address};
+pub use follow::Begin;
+pub(crate) use follow::Followed;
 pub use intake::MAX_STREAM_RECORD_BYTES;
 use intake::Rules;
 use judge::Judge;
 use link::Spare;
 use millrun_engine::{Context, Demand, Error, Graph, Misfit, Packet, Result, Route, Stage, StageId, counter};
-use sample::Sample;
+use sample::{Sample, Table};
 pub use serve::MAX_CONNECTIONS;
 use serve::Server;
 use source::{LiveSource, Notes};
@@ -60,6 +63,7 @@ pub(crate) struct Live {
     pub endpoints: Vec<Endpoint>,
     pub encoding: &'static Encoding,
     pub reconnect: bool,
+    pub has_files: bool,
     pub idle: Option<Duration>,
     pub started: Option<Started>,
 }
@@ -115,7 +119,7 @@ impl Live {
                 let misfit = if demand.misfit == Misfit::Restart { Misfit::Widen } else { demand.misfit };
                 let demand = Demand { misfit, ..demand.clone() };
                 let sample = Sample::new(&demand, options, Judge::new(&rejects, &context), is_public, is_alone);
-                let table = sample.settle(&reader.station.queue)?;
+                let table = Table::settle(sample.of_files(self.has_files), &reader.station.queue, &context)?;
                 let schema = table.shape.schema();
                 (Columns::Table(Arc::new(table)), schema)
             }

@@ -23,7 +23,6 @@ pub(super) struct Positions {
     reporters: Mutex<BTreeMap<String, Save>>,
 }
 
-#[allow(dead_code)]
 impl Positions {
     pub fn new(context: &Context) -> Result<Positions> {
         let barriers = context.checkpoints().map(|checkpoints| checkpoints.barriers()).transpose()?;

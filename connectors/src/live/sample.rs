@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::{Array, AsArray};
-use millrun_engine::{Arrival, Counter, Demand, Error, Event, Packet, Rest, Result, Usage, find_column, micros};
+use millrun_engine::{
+    Arrival, Context, Counter, Demand, Error, Event, Packet, Rest, Result, Usage, find_column, micros,
+};
 
 use super::intake::Content;
-use super::judge::{Judge, check_header, has_column};
+use super::judge::{Judge, check_header};
 use super::queue::{Item, Queue};
 use crate::input::origin_of;
 use crate::records::{Evidence, Layout, MOST_FIRST_BAD_ROWS, Options, Rejects, Shape};
@@ -23,6 +25,29 @@ pub(super) struct Table {
     pub shape: Shape,
     /// The names of which a header must have at least one.
     pub names: Vec<String>,
+    /// What the shape follows from, unless it is a guess for want of any row.
+    evidence: Option<Evidence>,
+}
+
+impl Table {
+    /// The columns that `sample` settles or, since state must keep its types, those that the job's checkpoint has.
+    pub fn settle(sample: Sample, queue: &Queue, context: &Context) -> Result<Table> {
+        let Some(checkpoints) = context.checkpoints() else { return sample.settle(queue) };
+        let name = checkpoints.new_name("columns");
+        if let Some((evidence, names)) = checkpoints.saved(&name).get("table")? {
+            let evidence = Evidence::decode(evidence);
+            return Ok(Table {
+                shape: evidence.shape(sample.demand, sample.options)?,
+                names,
+                evidence: Some(evidence),
+            });
+        }
+        let table = sample.settle(queue)?;
+        if let Some(settled) = table.evidence.as_ref().map(|evidence| (evidence.encode(), table.names.clone())) {
+            checkpoints.enlist(&name, move |snapshot| snapshot.set("table", &settled));
+        }
+        Ok(table)
+    }
 }
 
 /// What has come of a stream before its columns are known.
@@ -42,6 +67,8 @@ pub(super) struct Sample<'a> {
     headers: Evidence,
     /// Why the latest input that was of no use was not.
     refusal: Option<Error>,
+    /// Whether the inputs are files, and when the first tick after a refusal came.
+    of_files: Option<Option<i64>>,
 }
 
 /// What the good rows have shown.
@@ -58,11 +85,28 @@ struct Good {
 impl<'a> Sample<'a> {
     pub fn new(demand: &'a Demand, options: &'a Options, judge: Judge, is_public: bool, is_alone: bool) -> Sample<'a> {
         let (held, headers) = Default::default();
-        Sample { demand, options, judge, is_public, is_alone, held, good: None, bad_rows: 0, headers, refusal: None }
+        Sample {
+            demand,
+            options,
+            judge,
+            is_public,
+            is_alone,
+            held,
+            good: None,
+            bad_rows: 0,
+            headers,
+            refusal: None,
+            of_files: None,
+        }
+    }
+
+    /// Says whether the inputs are files. One of no use then fails the job only if no other soon gives a good row.
+    pub fn of_files(self, are_files: bool) -> Sample<'a> {
+        if are_files { Sample { of_files: Some(None), is_public: false, is_alone: false, ..self } } else { self }
     }
 
     /// Takes from `queue` until the columns are known or it ends, and puts back all but the bad rows.
-    pub fn settle(mut self, queue: &Queue) -> Result<Table> {
+    fn settle(mut self, queue: &Queue) -> Result<Table> {
         let table = loop {
             let next = futures::executor::block_on(poll_fn(|task| queue.take(task.waker())))?;
             let arrival = next.as_ref().and_then(|item| item.packet.arrival);
@@ -83,7 +127,13 @@ impl<'a> Sample<'a> {
         let input_of = |item: &Item| item.packet.origin.as_ref().map(|origin| origin.input);
         let mut same_input = self.held.iter().filter(|held| input_of(held) == input_of(&item));
         match (event, &item.note.content) {
-            (Event::Tick, _) => {}
+            (Event::Tick, _) => {
+                if let Some(since) = self.of_files.as_mut().filter(|_| self.refusal.is_some() && self.good.is_none())
+                    && time - *since.get_or_insert(time) >= micros(PATIENCE)
+                {
+                    return self.refusal.take().map_or(Ok(()), Err);
+                }
+            }
             // Health checks may come and go for a long time before the first row.
             (Event::Closed, _) if self.is_public && !same_input.any(has_rows) => {
                 self.held.retain(|held| input_of(held) != input_of(&item));
@@ -137,7 +187,7 @@ impl<'a> Sample<'a> {
     fn take_records(&mut self, packet: &Packet, layout: &Arc<Layout>, time: i64) -> Result<bool> {
         // Decoding the chunk by its own evidence tells the good rows from the bad, which must not decide any type.
         let mut trial = Demand { records: true, ..self.demand.clone() };
-        trial.columns.retain(|(name, _)| layout.columns().is_none_or(|header| has_column(header, name)));
+        trial.columns.retain(|(name, _)| layout.may_have(name));
         let (bytes, mut evidence) = (packet.bytes()?, Evidence::default());
         layout.observe(&bytes, &trial, &mut evidence)?;
         let mut decoder = match evidence.shape(&trial, self.options) {
@@ -195,7 +245,11 @@ impl<'a> Sample<'a> {
                 if self.bad_rows < MOST_FIRST_BAD_ROWS {
                     self.judge.rejects.note_good_row();
                 }
-                Ok((is_due || good.blank.is_empty()).then(|| Table { shape, names: good.names.clone() }))
+                Ok((is_due || good.blank.is_empty()).then(|| Table {
+                    shape,
+                    names: good.names.clone(),
+                    evidence: Some(good.evidence.clone()),
+                }))
             }
             // Another input may yet have the column that is missing.
             Err(_) if !is_due => Ok(None),
@@ -213,7 +267,9 @@ impl<'a> Sample<'a> {
     fn table_of_no_rows(&mut self) -> Result<Table> {
         match self.refusal.take().filter(|_| !self.is_public) {
             Some(error) => Err(error),
-            None => Ok(Table { shape: self.headers.shape(self.demand, self.options)?, names: Vec::new() }),
+            None => {
+                Ok(Table { shape: self.headers.shape(self.demand, self.options)?, names: Vec::new(), evidence: None })
+            }
         }
     }
 }

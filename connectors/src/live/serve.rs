@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use futures::future::try_join_all;
+use futures::future::{try_join, try_join_all};
 use futures::stream::FuturesUnordered;
 use millrun_engine::{Event, IoContext, Origin, Result};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::endpoint::{Endpoint, Transport, connect};
+use super::follow::Follower;
 use super::intake::{Intake, Rules};
 use super::link::{Got, Link, Spare};
 use super::queue::Place;
@@ -49,7 +50,16 @@ impl<'a> Server<'a> {
     }
 
     /// Reads until all of `endpoints` have ended, or the job is stopped.
-    pub async fn run(&self, endpoints: Vec<Endpoint>) -> Result<()> {
+    pub async fn run(&self, mut endpoints: Vec<Endpoint>) -> Result<()> {
+        let files = endpoints.extract_if(.., |endpoint| endpoint.has_files()).next();
+        let Some(Endpoint { transport: Transport::Files(followed), .. }) = files else {
+            return self.connect_all(endpoints).await;
+        };
+        let follower = Follower::new(followed, self.station, &self.rules)?;
+        try_join(self.connect_all(endpoints), follower.run()).await.map(drop)
+    }
+
+    async fn connect_all(&self, endpoints: Vec<Endpoint>) -> Result<()> {
         let listeners = endpoints.iter().filter_map(Endpoint::listener).count();
         let most_clients = (most_connections() / listeners.max(1)).max(1);
         // All are announced before any is read, so that a quick one can't make the rows of a slow one late.
@@ -71,7 +81,7 @@ impl<'a> Server<'a> {
                             link => self.stay_connected(link, format, input).await,
                         }
                     }
-                    (_, None) => Ok(()),
+                    (Transport::Files(_), _) | (_, None) => Ok(()),
                 }
             });
         try_join_all(tasks).await.map(drop)

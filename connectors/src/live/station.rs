@@ -16,10 +16,10 @@ use super::queue::{Place, Queue};
 use super::silence::Silence;
 
 /// The time between two ticks.
-const TICK: Duration = Duration::from_millis(100);
+pub(super) const TICK: Duration = Duration::from_millis(100);
 
 /// How soon a paused input first looks whether it may go on. The wait doubles, up to a tick.
-const FIRST_PAUSE: Duration = Duration::from_millis(1);
+pub(super) const FIRST_PAUSE: Duration = Duration::from_millis(1);
 
 /// What the tasks of a reader thread share.
 pub(super) struct Station {
@@ -114,7 +114,7 @@ impl Station {
     }
 
     /// Whether `input` is too far ahead to be read.
-    fn is_paused(&self, input: usize) -> bool {
+    pub fn is_paused(&self, input: usize) -> bool {
         self.context.pace().is_paused(input) && !self.context.is_stopping()
     }
 

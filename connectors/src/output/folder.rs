@@ -172,7 +172,7 @@ impl FolderSink {
     /// Moves the files up from a staging folder inside the target. `_SUCCESS` comes last, and is the commit.
     fn move_in(&self) -> io::Result<()> {
         let (from, to) = (self.staging.path(), &self.target.place.real);
-        self.target.clear(false)?;
+        self.target.clear(&[])?;
         for entry in fs::read_dir(from)? {
             let name = entry?.file_name();
             if name != SUCCESS {

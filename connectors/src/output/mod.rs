@@ -14,6 +14,7 @@ mod parquet;
 mod partition;
 mod parts;
 mod quoting;
+mod resumable;
 mod rolling;
 mod scalars;
 mod single;
@@ -40,6 +41,7 @@ use self::parquet::ParquetEncoder;
 use self::partition::Partitioner;
 use self::parts::PartNames;
 pub use self::parts::REJECTED;
+use self::resumable::{Remembered, ResumableSink};
 use self::rolling::RollingSink;
 use self::single::{Device, DeviceSink, FileSink};
 use self::table::TableSink;
@@ -64,6 +66,8 @@ pub struct Output {
     partition_by: Vec<String>,
     part_prefix: Option<String>,
     lazy: bool,
+    /// Whether it is the folder of a stream that resumes.
+    is_resumed: bool,
 }
 
 /// What an [`Output`] is about to be given.
@@ -96,6 +100,7 @@ impl Output {
             partition_by: Vec::new(),
             part_prefix: None,
             lazy: false,
+            is_resumed: false,
         }
     }
 
@@ -162,6 +167,23 @@ impl Output {
         self
     }
 
+    /// This output as a job that takes checkpoints sees it: what an earlier run of that job wrote is not in its way.
+    #[doc(hidden)]
+    pub fn for_job(&self, context: &Context) -> Result<Output> {
+        let Some(checkpoints) = context.checkpoints() else { return Ok(self.clone()) };
+        context.identify("the output", if self.kind == Kind::Folder { "a folder" } else { "no folder" })?;
+        self.format.iter().try_for_each(|format| context.identify("--output-format", format.name()))?;
+        if !self.partition_by.is_empty() {
+            context.identify("--partition-by", self.partition_by.join(","))?;
+        }
+        let Ok(target) = Target::resolve(&self.path, self.kind) else { return Ok(self.clone()) };
+        let seal = resumable::seal_of(&target);
+        let was_written = seal.map_or(Ok(false), |seal| resumable::was_written(&seal, checkpoints))?;
+        let is_resumed =
+            matches!(&target, Target::Folder(folder) if resumable::is_resumed(&folder.place.real, checkpoints));
+        Ok(Output { overwrite: self.overwrite || was_written, is_resumed, ..self.clone() })
+    }
+
     /// Refuses existing output, and settings that don't go together, before any work is done.
     pub fn check(&self) -> Result<()> {
         self.checked_target().map(drop)
@@ -202,7 +224,11 @@ impl Output {
         let holds_rows = format == Format::Parquet || !keys.is_empty();
         let share = if holds_rows { graph.share(ENCODER_WEIGHT) } else { Share::fixed(0) };
         let placement = if matches!(target, Target::Device(_)) { Placement::Detached } else { Placement::Single };
-        let sink = self.sink(target, layout, results, &share, graph.context())?;
+        let seal = resumable::seal_of(&target).filter(|_| !results.stream);
+        let mut sink = self.sink(target, layout, results, &share, graph.context())?;
+        if let Some((seal, checkpoints)) = seal.zip(graph.context().checkpoints().cloned()) {
+            sink = Box::new(Remembered { sink, seal, checkpoints });
+        }
 
         let encoder = || -> Box<dyn Encode> {
             let conformer = || Conformer::new(&schema, format, rolls);
@@ -247,7 +273,9 @@ impl Output {
             Target::File(file) => Box::new(FileSink::new(file, layout, self.overwrite)?),
             Target::Folder(folder) => {
                 let files = PartFiles::new(&folder, layout, self.part_names(results)?, results.parts);
-                if results.stream {
+                if let Some(checkpoints) = context.checkpoints().filter(|_| results.stream) {
+                    Box::new(ResumableSink::new(folder, files, self.overwrite, checkpoints)?)
+                } else if results.stream {
                     Box::new(RollingSink::new(folder, files, self.overwrite)?)
                 } else if self.partition_by.is_empty() {
                     Box::new(FolderSink::new(folder, files, self.overwrite)?.with_empty_parts(!self.lazy))
@@ -283,7 +311,9 @@ impl Output {
             Target::File(file) => file.check(self.overwrite)?,
             Target::Folder(folder) => {
                 folder.own_prefix.clone_from(&self.part_prefix);
-                folder.check(self.overwrite)?;
+                if !self.is_resumed {
+                    folder.check(self.overwrite)?;
+                }
             }
         }
         Ok(target)

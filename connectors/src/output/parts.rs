@@ -14,6 +14,9 @@ pub(super) const SUCCESS: &str = "_SUCCESS";
 /// The folder in which a stream sets rows aside.
 pub const REJECTED: &str = "_rejected";
 
+/// The folder in which a stream's parts wait for their checkpoint.
+pub(super) const PENDING: &str = ".millrun-pending";
+
 const PART_DIGITS: usize = 5;
 
 pub(super) struct PartNames {
@@ -67,7 +70,7 @@ pub(super) fn is_part(name: &str, own_prefix: Option<&str>) -> bool {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Contents {
     Nothing,
-    /// Only [`REJECTED`], which a stream may make before its first part.
+    /// Only [`REJECTED`] or [`PENDING`], which a stream may make before its first part.
     Rejected,
     Parts,
     /// This, which no job wrote.
@@ -80,9 +83,9 @@ pub(super) fn contents(folder: &Path, own_prefix: Option<&str>) -> io::Result<Co
     while let Some(entry) = entries.next() {
         let entry = entry?;
         let (name, kind) = (entry.file_name().to_string_lossy(), entry.file_type());
-        if kind.is_dir() && entry.depth() == 1 && (name == REJECTED || is_staging(&name)) {
+        if kind.is_dir() && entry.depth() == 1 && (name == REJECTED || name == PENDING || is_staging(&name)) {
             entries.skip_current_dir();
-            if name == REJECTED && contents == Contents::Nothing {
+            if !is_staging(&name) && contents == Contents::Nothing {
                 contents = Contents::Rejected;
             }
         } else if kind.is_dir() && name.contains('=') || kind.is_file() && is_part(&name, own_prefix) {

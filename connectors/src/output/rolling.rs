@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 use millrun_engine::{Packet, Result, Sink, batch_bytes};
 
 use super::folder::PartFiles;
-use super::parts::{Contents, SUCCESS};
+use super::parts::{Contents, REJECTED, SUCCESS};
 use super::staging::{Staging, rename_new};
 use super::target::FolderTarget;
 
 /// Rows wait this long at most, give or take a flush, so that a busy stream does not make a file for each.
 const ROLL_EVERY: Duration = Duration::from_secs(1);
 
-const ROLL_BYTES: usize = 128 << 20;
+pub(super) const ROLL_BYTES: usize = 128 << 20;
 
 pub(super) struct RollingSink {
     target: FolderTarget,
@@ -37,7 +37,7 @@ impl RollingSink {
         let finished = self.files.finish(self.staging.path())?;
         // An earlier job's parts stay until this one has something to show.
         if self.last_roll.is_none() && self.target.check(self.overwrite)? == Contents::Parts {
-            self.target.clear(true).map_err(|cause| self.target.place.failed(cause))?;
+            self.target.clear(&[REJECTED]).map_err(|cause| self.target.place.failed(cause))?;
         }
         publish(self.staging.path(), &self.target.place.real, &finished)
             .map_err(|cause| self.target.place.failed(cause))?;
@@ -49,7 +49,7 @@ impl RollingSink {
     }
 }
 
-fn publish(from: &Path, to: &Path, files: &[PathBuf]) -> io::Result<()> {
+pub(super) fn publish(from: &Path, to: &Path, files: &[PathBuf]) -> io::Result<()> {
     for file in files {
         let published = to.join(file);
         published.parent().map_or(Ok(()), fs::create_dir_all)?;

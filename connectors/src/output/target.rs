@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use millrun_engine::{Error, IoContext, Result, printable};
 
 use super::objects::ObjectTarget;
-use super::parts::{self, Contents, REJECTED, SUCCESS};
+use super::parts::{self, Contents, SUCCESS};
 use super::single::Device;
 use super::staging;
 use crate::input::refuse_url;
@@ -156,8 +156,8 @@ impl FolderTarget {
         }
     }
 
-    /// Removes an earlier job's parts, the mark of their completeness first.
-    pub fn clear(&self, keep_rejected: bool) -> io::Result<()> {
+    /// Removes an earlier job's parts, the mark of their completeness first, and all else that is not `kept`.
+    pub fn clear(&self, kept: &[&str]) -> io::Result<()> {
         match fs::remove_file(self.place.real.join(SUCCESS)) {
             Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(cause),
             _ => {}
@@ -165,7 +165,7 @@ impl FolderTarget {
         for entry in fs::read_dir(&self.place.real)? {
             let entry = entry?;
             let name = entry.file_name();
-            if !(staging::is_staging(&name.to_string_lossy()) || keep_rejected && name == REJECTED) {
+            if !(staging::is_staging(&name.to_string_lossy()) || kept.iter().any(|kept| name == *kept)) {
                 staging::remove(&entry.path())?;
             }
         }

@@ -26,6 +26,9 @@ pub struct Evidence {
     pub(super) open: bool,
 }
 
+/// Whether rows may bring new columns, and of each column its name, whether it is outermost, and its [`Seen`].
+type SavedEvidence = (bool, Vec<(String, bool, u32, u8, u8)>);
+
 /// What is known of one column.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Notes {
@@ -67,6 +70,24 @@ impl Evidence {
     /// The number of well-formed rows observed.
     pub fn rows(&self) -> usize {
         self.rows
+    }
+
+    /// The form in which a checkpoint holds the evidence of text.
+    pub(crate) fn encode(&self) -> SavedEvidence {
+        let column = |(slot, name): (usize, &str)| {
+            let Seen { facts, whole, places } = self.columns.get(slot).map(|notes| notes.seen).unwrap_or_default();
+            (name.to_string(), self.names.is_outermost(slot), facts, whole, places)
+        };
+        (self.open, self.names.iter().enumerate().map(column).collect())
+    }
+
+    pub(crate) fn decode((open, columns): SavedEvidence) -> Evidence {
+        let mut evidence = Evidence { open, ..Evidence::default() };
+        for (name, is_outermost, facts, whole, places) in columns {
+            let slot = evidence.names.add(&name, is_outermost);
+            evidence.notes(slot).seen = Seen { facts, whole, places };
+        }
+        evidence
     }
 
     /// Adds what was seen elsewhere. Its new columns go last.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use memchr::{memchr_iter, memchr2, memrchr2};
-use millrun_engine::{Demand, Error, Result, printable};
+use millrun_engine::{Demand, Error, Result, printable, same_name};
 
 use super::column::Chunk;
 use super::decoder::Decoder;
@@ -48,6 +48,8 @@ pub struct Layout {
     body_line: u64,
     /// Whether lines end in CR alone, so that there is no LF to wait for.
     ends_in_cr: bool,
+    /// The columns that a followed file has from its `key=value` folders.
+    folders: Vec<(String, Option<String>)>,
 }
 
 impl Layout {
@@ -68,6 +70,7 @@ impl Layout {
         Ok(found.map(|(grammar, body_start)| Layout {
             grammar,
             options: options.clone(),
+            folders: Vec::new(),
             body_start,
             body_line: 1 + count_lines(&head[..body_start]),
             ends_in_cr: memchr2(b'\n', b'\r', head)
@@ -100,6 +103,17 @@ impl Layout {
             Arc::make_mut(sheet).dialect.ends_runaways = true;
         }
         self
+    }
+
+    /// Gives all rows the columns of these `folders`.
+    pub(crate) fn within(self, folders: Vec<(String, Option<String>)>) -> Layout {
+        Layout { folders, ..self }
+    }
+
+    /// Whether a header lets the rows have a column called `name`. Without one, any row may.
+    pub(crate) fn may_have(&self, name: &str) -> bool {
+        let folders = self.folders.iter().map(|(key, _)| key);
+        self.columns().is_none_or(|header| header.iter().chain(folders).any(|column| same_name(column, name)))
     }
 
     /// The end of the last whole record of `bytes`, which start at a record.
@@ -137,12 +151,13 @@ impl Layout {
             }
             evidence.notes(slot).seen = seen;
         }
+        self.folders.iter().for_each(|(key, value)| evidence.add_text(key, value.as_deref()));
         Ok(())
     }
 
     /// A decoder of this input's chunks.
     pub fn decoder(&self, shape: &Shape) -> Decoder {
-        Decoder::new(self, shape)
+        Decoder::new(self, shape).with_constants(&self.folders)
     }
 
     pub(super) fn splitter(&self, table: &mut Table) -> Splitter {

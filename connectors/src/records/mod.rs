@@ -21,6 +21,7 @@ mod pattern;
 mod reading;
 mod rejects;
 mod seen;
+mod spool;
 mod table;
 #[cfg(test)]
 mod tests;

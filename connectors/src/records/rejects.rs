@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use millrun_engine::{Counter, Error, IoContext, Origin, Result, printable};
+use millrun_engine::{Context, Counter, Error, IoContext, Origin, Result, printable};
 use parking_lot::Mutex;
 
+use super::spool::{Destination, Spool};
 use super::value::escape_bytes;
 use crate::{Codec, Format};
 
@@ -18,7 +19,8 @@ pub(crate) const MOST_FIRST_BAD_ROWS: usize = 1000;
 /// A row's line number, its whole record, and why it is refused.
 type Row<'a> = (u64, &'a [u8], &'a str);
 
-/// What becomes of bad rows. Clones share one destination, and each row reaches it before the call returns.
+/// What becomes of bad rows. Clones share one destination, and each row reaches it before the call returns,
+/// unless it is [checkpointed](Rejects::checkpointed).
 ///
 /// A file gets the columns `source`, `line`, `reason` and `record`, as JSON Lines or TSV if its name says so, and else
 /// as CSV. In a record that is not UTF-8, the stray bytes are written as `\xHH` and backslashes are doubled.
@@ -84,6 +86,27 @@ impl Rejects {
             Some(folder) => Rejects::file_if_needed(&folder.join("bad-rows.csv"), counter),
             None => Ok(Rejects::stderr(counter)),
         }
+    }
+
+    /// If the job takes checkpoints, has each row reach a file exactly once, with the checkpoint that covers it.
+    /// `kind` tells this file from the job's others.
+    pub fn checkpointed(self, kind: &str, context: &Context) -> Result<Rejects> {
+        let (Some(checkpoints), Target::File(shared)) = (context.checkpoints(), &self.target) else { return Ok(self) };
+        let mut log = shared.lock();
+        if fs::metadata(&log.path).is_ok_and(|about| !about.is_file()) {
+            return Ok(self.clone());
+        }
+        let (name, destination) =
+            (checkpoints.new_name(kind), Destination { path: log.path.clone(), header: log.header() });
+        (log.file, log.spool) = (None, Some(Spool::open(&name, destination, checkpoints)?));
+        let (shared, context, is_resumed) = (shared.clone(), context.clone(), checkpoints.resumed_from() > 0);
+        checkpoints.enlist(&name, move |snapshot| {
+            let Log { spool, stale, .. } = &mut *shared.lock();
+            // What a stream that resumes finds in the file is its own.
+            let is_stale = std::mem::take(stale) && !(is_resumed && context.is_stream());
+            spool.as_mut().map_or(Ok(()), |spool| spool.save(is_stale, snapshot))
+        });
+        Ok(self.clone())
     }
 
     /// Makes the job fail if its first 1,000 rows are all bad, as a stream in the wrong format should.
@@ -168,6 +191,8 @@ struct Log {
     kept: u64,
     /// Whether it still has rows that are to be overwritten.
     stale: bool,
+    /// Where the rows wait, in a job that takes checkpoints.
+    spool: Option<Spool>,
 }
 
 impl Log {
@@ -197,7 +222,7 @@ impl Log {
                 )));
             }
         }
-        Ok(Log { path: path.to_path_buf(), separator, file: None, kept, stale: false })
+        Ok(Log { path: path.to_path_buf(), separator, file: None, kept, stale: false, spool: None })
     }
 
     fn open(&mut self) -> Result<&File> {
@@ -209,24 +234,21 @@ impl Log {
         Ok(self.file.insert(file))
     }
 
+    fn header(&self) -> String {
+        self.separator.map_or(String::new(), |separator| Log::COLUMNS.join(separator) + "\n")
+    }
+
     fn rewind(&mut self) -> Result<()> {
+        if let Some(spool) = &mut self.spool {
+            return spool.rewind();
+        }
         self.stale = false;
         let regular = self.file.as_ref().filter(|file| file.metadata().is_ok_and(|about| about.is_file()));
         regular.map_or(Ok(()), |file| file.set_len(self.kept)).at(self.path.display())
     }
 
     fn append(&mut self, source: &str, rows: &[Row]) -> Result<()> {
-        if self.stale {
-            self.rewind()?;
-        }
-        let separator = self.separator;
-        let mut file = self.open()?;
-        let mut text = String::new();
-        if let Some(separator) = separator
-            && file.metadata().is_ok_and(|about| about.is_file() && about.len() == 0)
-        {
-            text = Log::COLUMNS.join(separator) + "\n";
-        }
+        let (separator, mut text) = (self.separator, String::new());
         let quote = |text: &str| match separator {
             Some(_) => format!("\"{}\"", text.replace('"', "\"\"")),
             None => serde_json::Value::from(text).to_string(),
@@ -238,6 +260,16 @@ impl Log {
                 Some(between) => format!("{source}{between}{line}{between}{reason}{between}{record}\n"),
                 None => format!("{{\"source\":{source},\"line\":{line},\"reason\":{reason},\"record\":{record}}}\n"),
             };
+        }
+        if let Some(spool) = &mut self.spool {
+            return spool.append(&text);
+        }
+        if self.stale {
+            self.rewind()?;
+        }
+        let (header, mut file) = (self.header(), self.open()?);
+        if file.metadata().is_ok_and(|about| about.is_file() && about.len() == 0) {
+            text.insert_str(0, &header);
         }
         file.write_all(text.as_bytes()).at(self.path.display())
     }

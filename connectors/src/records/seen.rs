@@ -6,7 +6,7 @@ use super::number::{Numeral, non_finite};
 use super::time::{Date, Moment};
 use super::value::{Kind, Value};
 
-/// A set of the facts below.
+/// A set of the facts below. Checkpoints hold these bits, so none may change its meaning.
 pub(super) type Facts = u32;
 
 /// An integer that a float holds.

@@ -28,6 +28,7 @@ use parking_lot::{Condvar, Mutex};
 
 use self::identity::Identity;
 pub(crate) use self::saving::run_saving;
+use self::snapshot::Task;
 pub use self::snapshot::{Saved, Snapshot, StateFile};
 pub use self::store::{CHECKPOINT_FORMAT, sync_path};
 use self::store::{Slots, Store};
@@ -80,6 +81,8 @@ pub struct Checkpoints {
     store: Mutex<Option<Store>>,
     identity: Mutex<Identity>,
     enlisted: Mutex<Vec<(String, Enlisted)>>,
+    names: Mutex<BTreeMap<String, usize>>,
+    at_start: Mutex<Vec<Task>>,
     progress: Mutex<Progress>,
     changed: Condvar,
 }
@@ -139,6 +142,8 @@ impl Checkpoints {
             identity: Mutex::new(Identity::new((manifest.number > 0).then(|| manifest.identity.clone()))),
             store: Mutex::new(Some(store)),
             enlisted: Mutex::default(),
+            names: Mutex::default(),
+            at_start: Mutex::default(),
             progress: Mutex::new(progress),
             changed: Condvar::new(),
         })
@@ -180,7 +185,7 @@ impl Checkpoints {
     }
 
     /// Saves `snapshot` under `name` at once, for what must survive a crash before the first checkpoint, such as the
-    /// place where a source began. It is for the time before any row is read.
+    /// place where a source began. It is not for the time in which the actors run.
     pub fn record(&self, name: &str, snapshot: Snapshot) -> Result<()> {
         self.with_store(|store| store.commit(Gathered::from([(name.to_string(), vec![snapshot])]), None))
     }
@@ -188,6 +193,16 @@ impl Checkpoints {
     /// Has `save` called for each checkpoint, while no actor is at work, for state that several actors share.
     pub fn enlist(&self, name: &str, save: impl FnMut(&mut Snapshot) -> Result<()> + Send + 'static) {
         self.enlisted.lock().push((name.to_string(), Box::new(save)));
+    }
+
+    /// A name to save something of this `kind` under. Each run gives the same names in the same order.
+    pub fn new_name(&self, kind: &str) -> String {
+        format!("{kind}-{}", self.names.lock().entry(kind.into()).and_modify(|count| *count += 1).or_insert(1))
+    }
+
+    /// Has `task` run before the actors start, once the checkpoint is known to be this job's.
+    pub fn at_start(&self, task: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.at_start.lock().push(Box::new(task));
     }
 
     /// The means to take checkpoints, for the job's one live source.

@@ -20,6 +20,7 @@ pub(crate) fn run_saving(
 ) -> Result<Sinks> {
     checkpoints.identity.lock().check_complete().map_err(|difference| checkpoints.other_job(&difference))?;
     wrap_operators(&mut graph, checkpoints)?;
+    std::mem::take(&mut *checkpoints.at_start.lock()).into_iter().try_for_each(|task| task())?;
     let context = graph.context().clone();
     checkpoints.update(|progress| progress.has_ended = false);
     let sinks = std::thread::scope(|scope| {

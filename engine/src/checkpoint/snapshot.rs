@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::store::{self, Part, Written};
 use crate::{Error, Result};
 
-type Task = Box<dyn FnOnce() -> Result<()> + Send>;
+pub(super) type Task = Box<dyn FnOnce() -> Result<()> + Send>;
 type Fill = Box<dyn FnOnce(&mut (dyn Write + Send)) -> Result<()> + Send>;
 
 /// One actor's share of one checkpoint. It replaces all that the actor saved before.

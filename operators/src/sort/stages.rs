@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arrow::array::{RecordBatch, UInt64Array};
 use arrow::datatypes::{DataType, Field};
@@ -17,9 +18,22 @@ use crate::batch::append_column;
 pub struct Positions {
     sequence: u64,
     next_row: u64,
+    /// The sequence numbers that a stream's earlier runs used, and those that all runs have so far.
+    used: Option<(u64, Arc<AtomicU64>)>,
 }
 
 impl Positions {
+    /// Positions that go on from those in the state that a stream resumes.
+    pub fn resumed(context: &Context) -> Result<Positions> {
+        let Some(checkpoints) = context.checkpoints() else { return Ok(Positions::default()) };
+        let name = checkpoints.new_name("row-order");
+        let before = checkpoints.saved(&name).get("used")?.unwrap_or(0);
+        let used = Arc::new(AtomicU64::new(before));
+        let positions = Positions { used: Some((before, used.clone())), ..Positions::default() };
+        checkpoints.enlist(&name, move |snapshot| snapshot.set("used", used.load(Relaxed)));
+        Ok(positions)
+    }
+
     /// The column that [`Positions::append`] adds.
     pub fn field() -> Field {
         Field::new("position", DataType::UInt64, false)
@@ -30,7 +44,12 @@ impl Positions {
         if packet.sequence != self.sequence {
             (self.sequence, self.next_row) = (packet.sequence, 0);
         }
-        let start = self.sequence.wrapping_shl(32).wrapping_add(self.next_row);
+        let mut sequence = self.sequence;
+        if let Some((before, used)) = self.used.as_ref().filter(|_| sequence != Packet::LAST) {
+            sequence += before;
+            used.fetch_max(sequence + 1, Relaxed);
+        }
+        let start = sequence.wrapping_shl(32).wrapping_add(self.next_row);
         self.next_row += packet.batch.num_rows() as u64;
         let positions = (0..packet.batch.num_rows() as u64).map(|row| start.wrapping_add(row));
         append_column(&packet.batch, Self::field(), Arc::new(UInt64Array::from_iter_values(positions)))
