@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benches import agree, groupby, hadoop, hadoop_keys, live, sort, streams, wordcount
+from benches import agree, checkpoints, groupby, hadoop, hadoop_keys, live, sort, streams, wordcount
 from benches.harness import ROOT, Bench, Options
 from benches.measure import RunError
 
@@ -19,12 +19,14 @@ DEFAULT_SUITES: dict[str, Suite] = {
     "sort": sort.run,
     "hadoop": hadoop.run,
     "streams": streams.run,
+    "checkpoints": checkpoints.run,
 }
 OTHER_SUITES: dict[str, Suite] = {
     "agree": agree.run,
     "sort-10gb": sort.run_10gb,
     "hadoop-java": hadoop.run_java,
     "hadoop-keys": hadoop_keys.run,
+    "kills": checkpoints.run_kills,
     "soak": live.run_soak,
 }
 SUITES = DEFAULT_SUITES | OTHER_SUITES
@@ -49,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--data", type=absolute, default=ROOT / "target/bench-data", metavar="DIR", help="(target/bench-data)")
     add("--millrun", type=absolute, default=ROOT / "target/release/millrun", metavar="PATH", help="the binary to run")
     add("--no-build", action="store_true", help="skip cargo build")
-    add("--seed", type=int, default=1, metavar="N", help="agree, hadoop-keys: the seed (1)")
+    add("--seed", type=int, default=1, metavar="N", help="agree, hadoop-keys, kills: the seed (1)")
     add("--queries", type=int, default=300, metavar="N", help="agree, hadoop-keys: how many jobs (300)")
     add("--seconds", type=float, default=600, metavar="N", help="soak: how long (600)")
     only = parser.add_mutually_exclusive_group()
