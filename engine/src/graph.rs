@@ -58,17 +58,25 @@ pub struct Stage {
     pub(crate) detail: String,
     pub(crate) placement: Placement,
     pub(crate) inputs: Vec<(StageId, Route)>,
+    pub(crate) is_brisk: bool,
 }
 
 impl Stage {
     /// A stage on the lanes. `role` is a word such as `map`, and `detail` says what it does in this job.
     pub fn new(role: &'static str, detail: impl Into<String>) -> Stage {
-        Stage { role, detail: detail.into(), placement: Placement::Lanes, inputs: Vec::new() }
+        Stage { role, detail: detail.into(), placement: Placement::Lanes, inputs: Vec::new(), is_brisk: false }
     }
 
     /// Moves it off the lanes.
     pub fn placed(mut self, placement: Placement) -> Stage {
         self.placement = placement;
+        self
+    }
+
+    /// Keeps few rows on the links to and from it, so that they are still in the cache when they arrive. This suits a
+    /// stage that all rows pass, and that does little with them.
+    pub fn brisk(mut self) -> Stage {
+        self.is_brisk = true;
         self
     }
 

@@ -18,6 +18,7 @@ use crate::{Context, Error, Graph, IoContext, Outbox, Placement, Result, Route, 
 /// Between threads, a deep link lets the sender work on while the receiver is busy.
 const BATCHES_BETWEEN_THREADS: usize = 256;
 const BYTES_BETWEEN_THREADS: usize = 32 << 20;
+const BRISK_BYTES: usize = 4 << 20;
 
 /// How an actor ended; a sink's actor hands in its prepared sink.
 pub(crate) type Report = Result<Option<Box<dyn Sink>>>;
@@ -135,6 +136,8 @@ fn start(graph: Graph, halt: &Arc<Halt>) -> (UnboundedReceiver<Report>, Vec<(Arb
     for (stage, &width) in widths.iter().enumerate() {
         let mut outlets: Vec<Vec<Outlet>> = (0..width).map(|_| Vec::new()).collect();
         let (next, route, pairs) = links(stage).unwrap_or((stage, Route::Lane, Vec::new()));
+        let is_brisk = [stage, next].iter().any(|&end| graph.stages[end].0.is_brisk);
+        let link_bytes = if is_brisk { link_bytes.min(BRISK_BYTES) } else { link_bytes };
         for (sender, receiver) in pairs {
             let credit = Credit::new(if route == Route::Lane { 1 } else { BATCHES_BETWEEN_THREADS }, link_bytes);
             meters[next][receiver].add_inlet(&credit);

@@ -192,7 +192,7 @@ fn shuffle_for_sessions(flow: Flow, fold: &Fold, planner: &mut Planner) -> Resul
     let stage = Stage::new("partitioner", "a lane for each key, by its hash");
     if may_be_late {
         // Whether a row is late depends on the rows before it, so they must keep their order.
-        let stage = stage.placed(Placement::Single).after(flow.stage, Route::Ordered);
+        let stage = stage.placed(Placement::Single).brisk().after(flow.stage, Route::Ordered);
         return Ok(Flow { stage: planner.graph.operator(stage, |_| Ok(partitioner.clone()))?, ..flow });
     }
     let add = move |packet: &Packet| {
