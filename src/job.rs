@@ -58,6 +58,7 @@ impl Job {
                 wants.demand.rest = Rest::Spelled { kinds: format == Format::Jsonl };
                 wants.shows_types = false;
             }
+            planner.ahead.needs_end = output.refuses_streams();
             planner.rejects_folder = output.folder().map(|folder| folder.join(REJECTED));
             let mut flow = carried::strip((pipeline.plan)(wants.clone(), planner)?, planner)?;
             if wants.row_groups && flow.ordered && !flow.row_groups {

@@ -33,7 +33,9 @@ impl StreamStatus {
         });
         if self.has_terminal {
             let message = summary(context, self.holder.as_ref().map(|(name, _)| &**name));
-            self.line.get_or_insert_with(ProgressBar::new_spinner).set_message(message);
+            let line = self.line.get_or_insert_with(ProgressBar::new_spinner);
+            line.set_message(message);
+            line.tick();
         } else if let Some((name, since)) = &self.holder
             && since.elapsed() >= PATIENCE
             && self.told.is_none_or(|told| told.elapsed() >= REPEAT_AFTER)

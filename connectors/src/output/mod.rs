@@ -53,6 +53,9 @@ use crate::{Codec, Format};
 /// The weight of the memory that an encoder holds rows in.
 const ENCODER_WEIGHT: usize = 1;
 
+const NEEDS_END: &str = "an output file appears only when complete, and a stream may never end; \
+                         give -o a folder, or redirect standard output";
+
 /// A place for results, and the form that they take there.
 ///
 /// A batch job's files appear whole or not at all, and existing output is refused unless [`Output::overwrite`] is set.
@@ -199,6 +202,11 @@ impl Output {
         matches!(Target::resolve(&self.path, self.kind), Ok(Target::Device(_)))
     }
 
+    /// Why it can't take a stream, if it can't.
+    pub fn refuses_streams(&self) -> Option<&'static str> {
+        matches!(Target::resolve(&self.path, self.kind), Ok(Target::File(_))).then_some(NEEDS_END)
+    }
+
     /// The folder that parts are written to, if the output is one.
     pub fn folder(&self) -> Option<&Path> {
         (self.kind == Kind::Folder).then_some(&self.path)
@@ -263,13 +271,7 @@ impl Output {
             Target::Objects(objects) => {
                 Box::new(ObjectSink::new(objects, self.part_names(results)?, layout, results, context)?)
             }
-            Target::File(_) if results.stream => {
-                return Err(Error::Usage(format!(
-                    "{} would appear only when complete, and a stream may never end; \
-                     give -o a folder, or redirect standard output",
-                    self.path.display()
-                )));
-            }
+            Target::File(_) if results.stream => return Err(Error::Usage(NEEDS_END.into())),
             Target::File(file) => Box::new(FileSink::new(file, layout, self.overwrite)?),
             Target::Folder(folder) => {
                 let files = PartFiles::new(&folder, layout, self.part_names(results)?, results.parts);
