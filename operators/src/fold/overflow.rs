@@ -126,7 +126,7 @@ fn with_counts<'a>(state: &RecordBatch, ranked: impl Iterator<Item = &'a Ranked>
 pub(super) struct Replay {
     table: Table,
     states: Cursor,
-    /// The rows of the last hash that was read, which the next batch may have more of.
+    /// The last batch that was read. The next one may have more rows of its last hash.
     held: Option<RecordBatch>,
     values: Vec<(Ranked, Values)>,
 }
@@ -135,17 +135,15 @@ impl Replay {
     pub fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
         let whole_keys = loop {
             let Some(next) = self.states.next_batch()? else { break self.held.take() };
-            let batch = match self.held.take() {
-                Some(held) => concat_batches(next.schema_ref(), [&held, &next])?,
-                None => next,
-            };
-            let hashes = batch.column(0).as_primitive::<UInt64Type>().values();
-            let whole = hashes.partition_point(|hash| Some(hash) != hashes.last());
-            let held = batch.slice(whole, batch.num_rows() - whole);
-            let columns = held.columns().iter().cloned().map(crate::batch::unpin).collect::<Result<_>>()?;
-            self.held = Some(RecordBatch::try_new(held.schema(), columns)?);
+            let Some(held) = self.held.replace(next.clone()) else { continue };
+            let whole = hashes(&held).partition_point(|hash| *hash != hashes(&next)[0]);
+            if whole < held.num_rows() {
+                let tail = held.slice(whole, held.num_rows() - whole);
+                let columns = tail.columns().iter().cloned().map(crate::batch::unpin).collect::<Result<_>>()?;
+                self.held = Some(concat_batches(next.schema_ref(), [&RecordBatch::try_new(tail.schema(), columns)?, &next])?);
+            }
             if whole > 0 {
-                break Some(batch.slice(0, whole));
+                break Some(held.slice(0, whole));
             }
         };
         whole_keys.map(|batch| self.finish(&batch)).transpose()
@@ -163,7 +161,7 @@ impl Replay {
         }
         let state = conform(&loosely(columns, rows)?, &schema)?;
         let keys = &state.columns()[..table.fold().keys];
-        let (groups, firsts) = group_by_hash(spilled.column(0).as_primitive::<UInt64Type>().values(), keys)?;
+        let (groups, firsts) = group_by_hash(hashes(spilled), keys)?;
         table.accumulate(&state, &groups, firsts.len())?;
         let keys = if firsts.len() == rows { keys.to_vec() } else { take_arrays(keys, &firsts, None)? };
         let results = table.finish_as(keys, &Vec::from_iter(0..firsts.len() as u32))?;
@@ -179,6 +177,10 @@ impl Replay {
         }
         make_batch(results.schema(), columns, results.num_rows())
     }
+}
+
+fn hashes(spilled: &RecordBatch) -> &[u64] {
+    spilled.column(0).as_primitive::<UInt64Type>().values()
 }
 
 /// The group of each row, and the first row of each group, for rows in the order of the `hashes` of their `keys`.

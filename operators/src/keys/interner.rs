@@ -31,6 +31,8 @@ const MAX_ARENA: usize = 1 << 31;
 
 /// Up to this many slots stay in cache, and so are kept sparse, for fewer collisions.
 const SPARSE_SLOTS: usize = 1 << 16;
+/// From this many slots, a collision costs less than the memory that would avoid it.
+const DENSE_SLOTS: usize = 1 << 21;
 const CACHED_ARENA: usize = 128 << 10;
 
 /// A key of up to 96 bits as a view.
@@ -158,26 +160,32 @@ impl Interner {
         let slot = key | u128::from(number) << 4;
         self.slots[index] = slot;
         self.keys.push(slot);
-        if self.keys.len() * if self.slots.len() < SPARSE_SLOTS { 8 } else { 2 } > self.slots.len() {
+        let eighths = match self.slots.len() {
+            ..SPARSE_SLOTS => 1,
+            SPARSE_SLOTS..DENSE_SLOTS => 4,
+            _ => 5,
+        };
+        if self.keys.len() > self.slots.len() / 8 * eighths {
             self.grow();
         }
         number
     }
 
-    /// Keys go back in their first order, so the frequent ones, which came early, keep their first choice of slot.
+    /// Keys move in the order of their slots, so memory is read and written in order too, and those that had their first
+    /// choice of slot keep it. They came early, and so tend to be the frequent ones.
     #[cold]
     fn grow(&mut self) {
-        let len = self.slots.len() * 2;
-        self.slots = Vec::new();
-        self.slots = large_table(len, EMPTY);
-        let mut hashes = [0; 32];
-        for start in (0..self.keys.len()).step_by(hashes.len()) {
-            for (&key, hash) in self.keys[start..].iter().zip(&mut hashes) {
-                *hash = if key & TAG == LONG { (key >> 32) as u32 } else { self.short_hash(key & !NUMBER) };
-                prefetch(&self.slots[*hash as usize & (len - 1)]);
+        let larger = large_table(self.slots.len() * 2, EMPTY);
+        let (mut keys, mut hashes) = ([0; STRIDE], NO_HASHES);
+        for slots in std::mem::replace(&mut self.slots, larger).chunks(STRIDE) {
+            let mut count = 0;
+            for &slot in slots {
+                keys[count % STRIDE] = slot;
+                count += usize::from(slot as u32 != EMPTY as u32);
             }
-            for (&key, hash) in self.keys[start..].iter().zip(hashes) {
-                if let Err(index) = self.probe(hash, |_| false) {
+            stride::hash(&Vec::from_iter(keys[..count].iter().map(|key| key & !NUMBER)), self.seed, &mut hashes);
+            for (&key, &hash) in keys[..count].iter().zip(&hashes) {
+                if let Err(index) = self.probe(if key & TAG == LONG { (key >> 32) as u32 } else { hash }, |_| false) {
                     self.slots[index] = key;
                 }
             }

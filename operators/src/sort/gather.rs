@@ -11,12 +11,15 @@ use crate::batch::{make_batch, unpin};
 use crate::cpu::prefetch;
 use crate::keys::{as_bytes, from_bytes};
 
+/// Memory is fetched this many rows before it is needed.
+const AHEAD: usize = 16;
+
 /// One column of every source, cast once to the form in which it is copied.
 enum Values {
     Four(Vec<ScalarBuffer<u32>>),
     Eight(Vec<ScalarBuffer<u64>>),
     Sixteen(Vec<ScalarBuffer<i128>>),
-    Views(Vec<BinaryViewArray>),
+    Views(Vec<BinaryViewArray>, Vec<ScalarBuffer<u128>>),
     Other,
 }
 
@@ -35,7 +38,7 @@ impl Gatherer {
         let columns = schema.fields().iter().enumerate().map(|(index, field)| {
             let arrays: Vec<ArrayRef> = sources.clone().map(|batch| batch.column(index).clone()).collect();
             let values = match (field.data_type(), field.data_type().primitive_width()) {
-                (DataType::Utf8View | DataType::BinaryView, _) => Values::Views(arrays.iter().map(as_bytes).collect()),
+                (DataType::Utf8View | DataType::BinaryView, _) => Values::Views(arrays.iter().map(as_bytes).collect(), typed(&arrays)),
                 (DataType::Decimal128(..), _) => Values::Sixteen(typed(&arrays)),
                 (DataType::Interval(_), _) => Values::Other,
                 (_, Some(4)) => Values::Four(typed(&arrays)),
@@ -57,9 +60,10 @@ impl Gatherer {
                 Values::Four(sources) => fixed(pick(sources, rows).into()),
                 Values::Eight(sources) => fixed(pick(sources, rows).into()),
                 Values::Sixteen(sources) => fixed(pick(sources, rows).into()),
-                Values::Views(sources) => {
+                Values::Views(sources, views) => {
+                    let bytes = strings(sources, pick(views, rows), rows, nulls(arrays, rows));
                     // SAFETY: these are whole values of columns of that type.
-                    Ok(unsafe { from_bytes(strings(sources, rows, nulls(arrays, rows)), field.data_type()) })
+                    Ok(unsafe { from_bytes(bytes, field.data_type()) })
                 }
                 Values::Other => {
                     let arrays: Vec<&dyn Array> = arrays.iter().map(AsRef::as_ref).collect();
@@ -73,7 +77,15 @@ impl Gatherer {
 }
 
 fn pick<T: ArrowNativeType>(sources: &[ScalarBuffer<T>], rows: &[Entry]) -> Vec<T> {
-    rows.iter().map(|entry| sources[entry.source as usize][entry.row as usize]).collect()
+    let sources: Vec<&[T]> = sources.iter().map(|source| &source[..]).collect();
+    let at = |entry: &Entry| &sources[entry.source as usize][entry.row as usize];
+    let (mut picked, near_end) = (Vec::with_capacity(rows.len()), rows.len().saturating_sub(2 * AHEAD));
+    picked.extend(rows.iter().zip(&rows[rows.len() - near_end..]).map(|(entry, later)| {
+        prefetch(at(later));
+        *at(entry)
+    }));
+    picked.extend(rows[near_end..].iter().map(at));
+    picked
 }
 
 fn nulls(sources: &[ArrayRef], rows: &[Entry]) -> Option<NullBuffer> {
@@ -82,10 +94,8 @@ fn nulls(sources: &[ArrayRef], rows: &[Entry]) -> Option<NullBuffer> {
     nulls.iter().any(Option::is_some).then(|| BooleanBuffer::collect_bool(rows.len(), |at| is_valid(rows[at])).into())
 }
 
-fn strings(sources: &[BinaryViewArray], rows: &[Entry], nulls: Option<NullBuffer>) -> BinaryViewArray {
-    const AHEAD: usize = 16;
-    let mut views: Vec<u128> =
-        rows.iter().map(|entry| sources[entry.source as usize].views()[entry.row as usize]).collect();
+/// Copies the long strings of `views`, which are those of these `rows` of `sources`.
+fn strings(sources: &[BinaryViewArray], mut views: Vec<u128>, rows: &[Entry], nulls: Option<NullBuffer>) -> BinaryViewArray {
     let long_bytes = |entry: &Entry, view: u128| {
         let buffers = sources[entry.source as usize].data_buffers();
         (view as u32 > 12)

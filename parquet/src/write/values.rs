@@ -190,7 +190,7 @@ impl Values for Strings {
 
     fn observe(&mut self, values: &ArrayRef) {
         let values = as_bytes(values);
-        let Some((low, high)) = min_binary_view(&values).zip(max_binary_view(&values)) else { return };
+        let Some((low, high)) = short_bounds(&values).or_else(|| min_binary_view(&values).zip(max_binary_view(&values))) else { return };
         // One byte more than is shown tells that a bound is not exact.
         let [low, high] = [low, high].map(|bytes| bytes[..bytes.len().min(BOUND_BYTES + 1)].to_vec());
         self.bounds = Some(match self.bounds.take() {
@@ -209,6 +209,20 @@ impl Values for Strings {
         let statistics = ValueStatistics::new(low, high, None, Some(nulls), false);
         Statistics::ByteArray(statistics.with_min_is_exact(is_exact(0)).with_max_is_exact(is_exact(1)))
     }
+}
+
+/// The least and the greatest of `values`, if all are short. They then compare as integers.
+fn short_bounds(values: &BinaryViewArray) -> Option<(&[u8], &[u8])> {
+    let keys = values.views().iter().map(|&view| BinaryViewArray::inline_key_fast(view)).enumerate();
+    let (mut low, mut high) = ((0, u128::MAX), (0, 0));
+    for (row, key) in keys {
+        if key as u32 as usize > INLINE {
+            return None;
+        } else if !(low.1..=high.1).contains(&key) {
+            (low, high) = (if key < low.1 { (row, key) } else { low }, if key > high.1 { (row, key) } else { high });
+        }
+    }
+    (!values.is_empty()).then(|| (values.value(low.0), values.value(high.0)))
 }
 
 /// The start of `bytes` that a bound shows, in whole characters if they are text.
