@@ -2,7 +2,7 @@
 
 /// Starts loading the cache line at `address`, which need not be valid.
 #[inline(always)]
-pub(crate) fn prefetch<T>(address: *const T) {
+pub fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch reads nothing and can't fault, whatever the address.
     unsafe {

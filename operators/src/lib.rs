@@ -2,7 +2,7 @@
 
 pub mod aggregate;
 pub mod batch;
-mod cpu;
+pub mod cpu;
 pub mod fold;
 mod keys;
 pub mod lookup;
@@ -13,6 +13,7 @@ pub mod sequence;
 pub mod sort;
 mod spill;
 pub mod time;
+pub mod views;
 pub mod words;
 
 /// The most rows that an operator puts in one batch of its own making.

@@ -8,9 +8,13 @@ use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field};
 use millrun_engine::{BoxError, Error, Result, Usage};
 use millrun_operators::aggregate::{Accumulator, Aggregate};
+use millrun_operators::cpu::prefetch;
 
 use super::datum::{Datum, columns_of, to_columns};
 use super::mapper::Closure;
+
+/// A group's state is fetched this many rows before it is needed.
+const ROWS_AHEAD: usize = 32;
 
 /// An aggregate function of your own. The combiner, the reducer and spills all use these three methods.
 pub trait Aggregator: Clone + Send + Sync + 'static {
@@ -104,6 +108,9 @@ impl<A: Aggregator> Typed<A> {
         let reader = T::reader(&mut columns.iter())?;
         let heap_bytes = |state: &A::State| A::State::heap_bytes(super::Emit::as_datum(state));
         for (row, &group) in groups.iter().enumerate() {
+            prefetch(
+                self.states.as_ptr().wrapping_add(groups.get(row + ROWS_AHEAD).map_or(0, |&later| later as usize)),
+            );
             if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
                 let state = &mut self.states[group as usize];
                 self.heap_bytes -= heap_bytes(state).min(self.heap_bytes);

@@ -5,12 +5,13 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, BinaryViewArray, BinaryViewBuilder, BooleanArray, BooleanBuilder, Float32Array, Float64Array,
-    Int32Array, Int64Array, StringViewArray, StringViewBuilder,
+    Array, ArrayRef, BinaryViewArray, BooleanArray, BooleanBuilder, Float32Array, Float64Array, Int32Array, Int64Array,
+    StringViewArray,
 };
 use arrow::buffer::ScalarBuffer;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{BinaryViewType, DataType, StringViewType};
 use millrun_engine::{Error, Result};
+use millrun_operators::views::ViewBuilder;
 
 /// A type of key or value: `()`, `bool`, `i32`, `i64`, `f32`, `f64`, `String`, `Vec<u8>`, a tuple of up to six of
 /// them, or one in [`Reverse`], which sorts backwards.
@@ -168,8 +169,7 @@ macro_rules! built {
                 builder.append_value(value);
             }
             fn finish(builder: &mut $builder, columns: &mut Vec<ArrayRef>) {
-                let next = <$builder>::with_capacity(arrow::array::ArrayBuilder::len(builder));
-                columns.push(Arc::new(std::mem::replace(builder, next).finish()));
+                columns.push(Arc::new(builder.finish()));
             }
             fn reader(columns: &mut std::slice::Iter<'_, ArrayRef>) -> Result<$array> {
                 next_column(columns)
@@ -184,8 +184,8 @@ macro_rules! built {
 
 built! {
     bool, bool, Boolean, BooleanBuilder, BooleanArray, |_| 0;
-    String, &'a str, Utf8View, StringViewBuilder, StringViewArray, str::len;
-    Vec<u8>, &'a [u8], BinaryView, BinaryViewBuilder, BinaryViewArray, <[u8]>::len;
+    String, &'a str, Utf8View, ViewBuilder<StringViewType>, StringViewArray, str::len;
+    Vec<u8>, &'a [u8], BinaryView, ViewBuilder<BinaryViewType>, BinaryViewArray, <[u8]>::len;
 }
 
 macro_rules! tuples {

@@ -140,7 +140,8 @@ impl Replay {
             if whole < held.num_rows() {
                 let tail = held.slice(whole, held.num_rows() - whole);
                 let columns = tail.columns().iter().cloned().map(crate::batch::unpin).collect::<Result<_>>()?;
-                self.held = Some(concat_batches(next.schema_ref(), [&RecordBatch::try_new(tail.schema(), columns)?, &next])?);
+                self.held =
+                    Some(concat_batches(next.schema_ref(), [&RecordBatch::try_new(tail.schema(), columns)?, &next])?);
             }
             if whole > 0 {
                 break Some(held.slice(0, whole));

@@ -98,9 +98,13 @@ impl Interner {
             });
             let mut missed = long.clone();
             stride::probe(&self.slots, views, &hashes, numbers, &mut missed);
+            if self.slots.len() > SPARSE_SLOTS {
+                // A search that goes on may reach the next cache line.
+                missed.for_each(|row| prefetch(self.slots.as_ptr().wrapping_add(self.first_choice(hashes[row]) + 3)));
+            }
             if self.arena.len() > CACHED_ARENA {
                 long.for_each(|row| {
-                    let slot = self.slots[hashes[row] as usize & (self.slots.len() - 1)];
+                    let slot = self.slots[self.first_choice(hashes[row])];
                     prefetch(self.arena.as_ptr().wrapping_add((slot >> 96) as usize));
                 });
             }
@@ -120,11 +124,16 @@ impl Interner {
         stride::short_hash(view, self.seed)
     }
 
+    #[inline(always)]
+    fn first_choice(&self, hash: u32) -> usize {
+        hash as usize & (self.slots.len() - 1)
+    }
+
     /// The number in the first slot that `matches`, or else the index of the empty slot that ends the search.
     #[inline(always)]
     fn probe(&self, hash: u32, matches: impl Fn(u128) -> bool) -> Result<u32, usize> {
         let mask = self.slots.len() - 1;
-        let mut index = hash as usize & mask;
+        let mut index = self.first_choice(hash);
         loop {
             match self.slots[index] {
                 slot if matches(slot) => return Ok(slot as u32 >> 4),

@@ -38,7 +38,9 @@ impl Gatherer {
         let columns = schema.fields().iter().enumerate().map(|(index, field)| {
             let arrays: Vec<ArrayRef> = sources.clone().map(|batch| batch.column(index).clone()).collect();
             let values = match (field.data_type(), field.data_type().primitive_width()) {
-                (DataType::Utf8View | DataType::BinaryView, _) => Values::Views(arrays.iter().map(as_bytes).collect(), typed(&arrays)),
+                (DataType::Utf8View | DataType::BinaryView, _) => {
+                    Values::Views(arrays.iter().map(as_bytes).collect(), typed(&arrays))
+                }
                 (DataType::Decimal128(..), _) => Values::Sixteen(typed(&arrays)),
                 (DataType::Interval(_), _) => Values::Other,
                 (_, Some(4)) => Values::Four(typed(&arrays)),
@@ -95,7 +97,12 @@ fn nulls(sources: &[ArrayRef], rows: &[Entry]) -> Option<NullBuffer> {
 }
 
 /// Copies the long strings of `views`, which are those of these `rows` of `sources`.
-fn strings(sources: &[BinaryViewArray], mut views: Vec<u128>, rows: &[Entry], nulls: Option<NullBuffer>) -> BinaryViewArray {
+fn strings(
+    sources: &[BinaryViewArray],
+    mut views: Vec<u128>,
+    rows: &[Entry],
+    nulls: Option<NullBuffer>,
+) -> BinaryViewArray {
     let long_bytes = |entry: &Entry, view: u128| {
         let buffers = sources[entry.source as usize].data_buffers();
         (view as u32 > 12)

@@ -9,27 +9,28 @@ use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray, UInt3
 use arrow::buffer::Buffer;
 use arrow::compute::{cast, take};
 use arrow::datatypes::{Field, Schema, SchemaRef};
-use millrun_engine::{Error, Result, TEXT};
+use millrun_engine::{Error, Result, TEXT, vectorized};
 use unicode_segmentation::UnicodeSegmentation;
 
 use self::normalize::Normalizer;
 
 /// Views hold 32-bit offsets, and normalising can lengthen a text.
 const MAX_BATCH_BYTES: usize = 1 << 30;
+/// Room for the padding, and for a few words that normalising rewrites.
+const SPARE_BYTES: usize = 512;
 
 /// Splits text into words, in Unicode normal form C.
 #[derive(Clone)]
 pub struct Tokenizer {
     by_word_boundaries: bool,
     normalizer: Normalizer,
-    text: Vec<u8>,
     edges: Vec<u32>,
 }
 
 impl Tokenizer {
     /// A tokenizer that splits at white space or, with `by_word_boundaries`, by UAX #29, dropping punctuation.
     pub fn new(lowercase: bool, by_word_boundaries: bool) -> Tokenizer {
-        Tokenizer { by_word_boundaries, normalizer: Normalizer::new(lowercase), text: Vec::new(), edges: Vec::new() }
+        Tokenizer { by_word_boundaries, normalizer: Normalizer::new(lowercase), edges: Vec::new() }
     }
 
     /// The schema that [`Tokenizer::apply`] gives for `input`.
@@ -40,11 +41,15 @@ impl Tokenizer {
 
     /// One row for each word of the first column, with the other columns repeated.
     pub fn apply(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let row_ends = self.join_rows(cast(batch.column(0), &TEXT)?.as_string_view());
-        if self.text.len() > MAX_BATCH_BYTES {
+        let rows = cast(batch.column(0), &TEXT)?;
+        let (text, row_ends) = vectorized(
+            #[inline(always)]
+            || self.join_rows(rows.as_string_view()),
+        );
+        if text.len() > MAX_BATCH_BYTES {
             return Err(Error::Data(format!("a text without white space is over {} GiB long", MAX_BATCH_BYTES >> 30)));
         }
-        let mut columns: Vec<ArrayRef> = vec![Arc::new(self.split())];
+        let mut columns: Vec<ArrayRef> = vec![Arc::new(self.split(text))];
         if batch.num_columns() > 1 {
             let mut row = 0;
             let rows = UInt32Array::from_iter_values(self.edges.iter().step_by(2).map(|&start| {
@@ -59,19 +64,21 @@ impl Tokenizer {
     }
 
     /// Puts all rows into one padded text, and gives the offset at which each ends.
-    fn join_rows(&mut self, rows: &StringViewArray) -> Vec<usize> {
-        let text = &mut self.text;
-        text.clear();
+    #[inline(always)]
+    fn join_rows(&self, rows: &StringViewArray) -> (Vec<u8>, Vec<usize>) {
+        let mut text =
+            Vec::with_capacity(rows.lengths().map(|length| length as usize + 1).sum::<usize>() + SPARE_BYTES);
         text.resize(scan::LEAD, b' ');
         let mut row_ends = Vec::with_capacity(rows.len());
         for row in rows.iter().map(Option::unwrap_or_default) {
-            let mut append = |piece: &str| {
-                text.extend_from_slice(piece.as_bytes());
-                text.push(b' ');
-            };
             if !self.by_word_boundaries {
-                append(row);
+                self.normalizer.append(row, &mut text);
+                text.push(b' ');
             } else {
+                let mut append = |piece: &str| {
+                    self.normalizer.append(piece, &mut text);
+                    text.push(b' ');
+                };
                 for piece in row.split_ascii_whitespace() {
                     let is_plain = piece.bytes().all(|byte| byte.is_ascii_alphanumeric());
                     if is_plain { append(piece) } else { piece.unicode_words().for_each(&mut append) }
@@ -79,13 +86,15 @@ impl Tokenizer {
             }
             row_ends.push(text.len());
         }
-        scan::pad(text);
-        row_ends
+        scan::pad(&mut text);
+        (text, row_ends)
     }
 
-    fn split(&mut self) -> StringViewArray {
-        let mut complex = Vec::new();
-        let mut text = self.normalizer.copy(&self.text, &mut complex);
+    fn split(&mut self, mut text: Vec<u8>) -> StringViewArray {
+        let complex = vectorized(
+            #[inline(always)]
+            || self.normalizer.simplify(&mut text),
+        );
         scan::find_edges(&text, &mut self.edges);
         let words = self.edges.as_chunks::<2>().0;
         let mut views = scan::views(&text, words);
@@ -97,7 +106,7 @@ impl Tokenizer {
             }
             next += words[next..].partition_point(|&[_, end]| end <= offset);
             let [start, end] = words[next].map(|edge| edge as usize);
-            let exact = self.normalizer.word(&String::from_utf8_lossy(&self.text[start..end]));
+            let exact = self.normalizer.word(&String::from_utf8_lossy(&text[start..end]));
             views[next] = arrow::array::make_view(exact.as_bytes(), 0, text.len() as u32);
             text.extend_from_slice(exact.as_bytes());
             next += 1;

@@ -29,24 +29,35 @@ impl Normalizer {
         if self.lowercase { word.to_lowercase().nfc().collect() } else { word.nfc().collect() }
     }
 
-    /// Copies valid, padded UTF-8 `text`, with letters lowered and white space made ASCII, each in its own place.
-    /// Where that can't be done, the character's offset goes into `complex`.
-    pub fn copy(&mut self, text: &[u8], complex: &mut Vec<u32>) -> Vec<u8> {
-        let mut copy = if self.lowercase { text.iter().map(u8::to_ascii_lowercase).collect() } else { text.to_vec() };
-        let mut mark_end = 0;
-        for (index, block) in text.as_chunks::<64>().0.iter().enumerate().filter(|(_, block)| !block.is_ascii()) {
-            let mut leads = lead_bytes(block);
+    /// Appends `piece` to `text`, with its ASCII letters lowered.
+    #[inline(always)]
+    pub fn append(&self, piece: &str, text: &mut Vec<u8>) {
+        if self.lowercase {
+            text.extend(piece.bytes().map(|byte| byte.to_ascii_lowercase()))
+        } else {
+            text.extend_from_slice(piece.as_bytes())
+        }
+    }
+
+    /// Lowers the other letters of valid, padded UTF-8 `text`, and makes white space ASCII, each in its own place.
+    /// Gives the offsets of the characters whose words need more.
+    #[inline(always)]
+    pub fn simplify(&mut self, text: &mut [u8]) -> Vec<u32> {
+        let (mut complex, mut mark_end) = (Vec::new(), 0);
+        for index in 0..text.len() / 64 {
+            let block = &text.as_chunks().0[index];
+            let mut leads = if block.iter().fold(0, |bits, byte| bits | byte) < 0x80 { 0 } else { lead_bytes(block) };
             while leads != 0 {
                 let at = index * 64 + leads.trailing_zeros() as usize;
                 leads &= leads - 1;
                 let (rule, len) = self.rule_at(text, at);
-                copy[at..at + 2].copy_from_slice(&(rule as u16).to_le_bytes());
+                text[at..at + 2].copy_from_slice(&(rule as u16).to_le_bytes());
                 if len > 2 {
-                    copy[at + 2] = (rule >> 16) as u8;
+                    text[at + 2] = (rule >> 16) as u8;
                 }
                 if rule & (COMPLEX | MARK | JOINER) != 0 {
                     let reorders = rule & MARK != 0 && mark_end == at;
-                    if rule & COMPLEX != 0 || reorders || rule & JOINER != 0 && composes(&copy, at, len) {
+                    if rule & COMPLEX != 0 || reorders || rule & JOINER != 0 && composes(text, at, len) {
                         complex.push(at as u32);
                     }
                     if rule & MARK != 0 {
@@ -55,7 +66,7 @@ impl Normalizer {
                 }
             }
         }
-        copy
+        complex
     }
 
     #[inline(always)]

@@ -190,7 +190,11 @@ impl Values for Strings {
 
     fn observe(&mut self, values: &ArrayRef) {
         let values = as_bytes(values);
-        let Some((low, high)) = short_bounds(&values).or_else(|| min_binary_view(&values).zip(max_binary_view(&values))) else { return };
+        let Some((low, high)) =
+            short_bounds(&values).or_else(|| min_binary_view(&values).zip(max_binary_view(&values)))
+        else {
+            return;
+        };
         // One byte more than is shown tells that a bound is not exact.
         let [low, high] = [low, high].map(|bytes| bytes[..bytes.len().min(BOUND_BYTES + 1)].to_vec());
         self.bounds = Some(match self.bounds.take() {
