@@ -25,7 +25,7 @@ impl<T: ByteViewType> ViewBuilder<T> {
     ///
     /// # Panics
     /// If the values since the last [`ViewBuilder::finish`] come to 4 GiB.
-    #[inline]
+    #[inline(always)]
     pub fn append_value(&mut self, value: &T::Native) {
         let bytes: &[u8] = value.as_ref();
         let view = if (1..=12).contains(&bytes.len()) { short_view(bytes) } else { self.other_view(bytes) };
@@ -57,7 +57,8 @@ fn short_view(bytes: &[u8]) -> u128 {
     let whole = select_unpredictable(len >= 4, bytes, &[0; 4]);
     let word = |at: usize| {
         let start = at.min(whole.len() - 4);
-        let loaded = whole[start..].first_chunk().map_or(0, |word| u32::from_le_bytes(*word));
+        // SAFETY: `whole` has at least four bytes, so it has four from `start`.
+        let loaded = u32::from_le_bytes(unsafe { whole.as_ptr().add(start).cast::<[u8; 4]>().read() });
         (u64::from(loaded) >> (8 * (at - start).min(4))) as u32
     };
     let first = select_unpredictable(len >= 4, word(0), byte(0) | byte(len / 2) | byte(len - 1));

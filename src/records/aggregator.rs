@@ -14,7 +14,7 @@ use super::datum::{Datum, columns_of, to_columns};
 use super::mapper::Closure;
 
 /// A group's state is fetched this many rows before it is needed.
-const ROWS_AHEAD: usize = 32;
+const ROWS_AHEAD: usize = 64;
 
 /// An aggregate function of your own. The combiner, the reducer and spills all use these three methods.
 pub trait Aggregator: Clone + Send + Sync + 'static {

@@ -108,12 +108,12 @@ impl<'a, K: Datum, V: Datum> Emitter<'a, K, V> {
     }
 
     /// Emits one record. Strings and bytes may be borrowed.
-    #[inline]
+    #[inline(always)]
     pub fn emit(&mut self, key: impl Emit<Datum = K>, value: impl Emit<Datum = V>) {
         self.emit_record((key.as_datum(), value.as_datum()));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn emit_record<'r>(&mut self, record: (K::Ref<'r>, V::Ref<'r>)) {
         <(K, V)>::append(&mut self.builder, record);
         self.rows += 1;

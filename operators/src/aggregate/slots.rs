@@ -9,7 +9,7 @@ use crate::cpu::prefetch;
 const BLOCK: usize = 8;
 /// Slots of more than this many bytes in all are fetched some blocks ahead.
 const CACHED_BYTES: usize = 512 << 10;
-const BLOCKS_AHEAD: usize = 4;
+const BLOCKS_AHEAD: usize = 10;
 
 /// One `T` for each group, in one allocation.
 pub(super) struct Slots<T> {

@@ -9,7 +9,7 @@ pub const INLINE: u32 = 12;
 /// The bits of a slot that hold its key's number.
 pub const NUMBER: u128 = 0xffff_fff0;
 
-const PREFETCH_DISTANCE: usize = 32;
+const PREFETCH_DISTANCE: usize = 96;
 const ODD: u32 = 0x9e37_79b1;
 
 /// The hashes of a stride, and room to look ahead past its end.
