@@ -168,6 +168,18 @@ fn a_stop_takes_a_checkpoint_and_emits_nothing_partial() {
 }
 
 #[test]
+fn a_stop_before_the_first_row_fixes_no_type() {
+    let (scratch, job) = (Scratch::new(&[("t.csv", "")]), "aggregate t.csv --follow --agg 'max(v) as m'");
+    let mut running = scratch.start(&format!("{job} --checkpoint ck"));
+    running
+        .until(|| scratch.path("ck/checkpoint.json").exists() && scratch.read("ck/checkpoint.json").contains("t.csv"));
+    running.stop();
+    scratch.append("t.csv", "v\nabc\n");
+    scratch.catch_up(job);
+    assert_eq!(scratch.read(".stdout"), "m\nm\nabc\n");
+}
+
+#[test]
 fn totals_outlive_an_input_that_ends_and_keep_their_types() {
     let scratch = Scratch::new(&[]);
     let run = |rows: &str| {
@@ -198,6 +210,7 @@ fn a_checkpoint_that_is_not_this_jobs_or_not_sound_or_not_free_is_refused() {
     refuses("wordcount a.log --follow", &["different job", "a folder"]);
     scratch.refuses(&format!("millrun {job} --checkpoint new"), 1, &["out", "--overwrite"]);
     scratch.refuses(&format!("millrun {job} --checkpoint other"), 1, &["other holds notes"]);
+    scratch.refuses("millrun wordcount a.log --follow -o both --checkpoint both/ck", 2, &["in the output folder"]);
 
     let taken = scratch.checkpoints_taken();
     let mut running = scratch.start(&format!("{job} --checkpoint ck --checkpoint-every 50ms"));

@@ -170,6 +170,18 @@ fn the_jobs_own_files_are_not_followed_and_a_damaged_file_does_not_end_it() {
 }
 
 #[test]
+fn the_first_file_of_an_empty_folder_decides_between_text_and_tables() {
+    let scratch = Scratch::new(&[("in/.keep", "")]);
+    let mut job = scratch.start("map in --follow --checkpoint ck");
+    job.until(|| std::fs::read_to_string(scratch.path("ck/checkpoint.json")).is_ok_and(|text| text.contains("files")));
+    scratch.write("in/a.log", "a, line\n");
+    job.prints("a, line\n");
+    scratch.write("in/b.csv", "k\n1\n");
+    job.until(|| scratch.read(".stderr").contains("in/b.csv is a table"));
+    assert_eq!(job.stop(), "a, line\n");
+}
+
+#[test]
 fn what_cannot_be_followed_is_refused() {
     let scratch = Scratch::new(&[("in/a.csv", "k,v\na,1\n"), ("t.parquet", "PAR1")]);
     scratch.refuses("millrun map missing.log --follow", 1, &["missing.log"]);

@@ -161,8 +161,13 @@ impl Input {
         let output = self.streaming.rejects_folder.as_deref().and_then(Path::parent);
         let own = [output, self.bad_rows.as_deref(), context.checkpoints().map(|checkpoints| checkpoints.folder())];
         let own = own.into_iter().flatten().map(PathBuf::from).chain(self.streaming.written.clone()).collect();
-        let input = self.clone();
-        Followed::open((paths, own), self.streaming.begin, move |path| input.format_of_stream(path), context)
+        let (input, is_alone) = (self.clone(), paths.len() == self.paths.len());
+        Followed::open(
+            (paths, own),
+            (self.streaming.begin, is_alone),
+            move |path| input.format_of_stream(path),
+            context,
+        )
     }
 
     fn format_of_stream(&self, path: &Path) -> Result<Format> {

@@ -180,6 +180,14 @@ impl Output {
             context.identify("--partition-by", self.partition_by.join(","))?;
         }
         let Ok(target) = Target::resolve(&self.path, self.kind) else { return Ok(self.clone()) };
+        if let (Target::Folder(folder), Ok(own)) = (&target, checkpoints.folder().canonicalize())
+            && own.starts_with(&folder.place.real)
+        {
+            let place = checkpoints.folder().display();
+            return Err(Error::Usage(format!(
+                "the checkpoint folder {place} is in the output folder; put it beside that"
+            )));
+        }
         let seal = resumable::seal_of(&target);
         let was_written = seal.map_or(Ok(false), |seal| resumable::was_written(&seal, checkpoints))?;
         let is_resumed =

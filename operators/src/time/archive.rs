@@ -91,7 +91,12 @@ pub(super) fn files_of_table(table: &mut Table, chosen: impl Fn(u32) -> bool) ->
 }
 
 fn file_of(blocks: Vec<Arc<Block>>) -> StateFile {
-    StateFile::new(move |to| join(blocks, to).map_err(|cause| Error::Data(cause.to_string())))
+    StateFile::new(move |to| {
+        join(blocks, to).map_err(|cause| match cause {
+            ParquetError::External(cause) => Error::from(cause),
+            other => Error::Data(other.to_string()),
+        })
+    })
 }
 
 /// Writes one file with a row group for each block. The pages of one that has spilled are copied as they are.

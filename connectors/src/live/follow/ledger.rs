@@ -48,6 +48,8 @@ pub(super) enum Moment {
     /// When the job has been down.
     Return,
     Running,
+    /// When it has been stopped, so that there is no later look to wait for.
+    Last,
 }
 
 /// A file that is not followed, or not yet.
@@ -196,7 +198,8 @@ impl Ledger {
             is_own: self.survey.is_own(seen),
         });
         let age = SystemTime::UNIX_EPOCH.elapsed().map_or(0, micros).saturating_sub(seen.stamp.modified_micros());
-        let is_settled = age.max(now - stranger.since) >= micros(SETTLE) || moment != Moment::Running;
+        let is_settled =
+            age.max(now - stranger.since) >= micros(SETTLE) || !matches!(moment, Moment::Running | Moment::Last);
         let original = stranger.copy_of.and_then(|input| self.records.get(&input));
         let verdict = match original {
             Some(original) if original.standing == Standing::Present => Ok(Verdict::CopyOf(original.input)),

@@ -119,6 +119,7 @@ impl Bytes {
         let start = buffer.len();
         buffer.reserve(most);
         match &mut self.unpacked {
+            _ if most == 0 => {}
             None => drop(rustix::io::pread(&self.file, rustix::buffer::spare_capacity(buffer), self.position)?),
             Some(_) if self.is_cut_off => {}
             Some(unpacked) => match unpacked.take(most as u64).read_to_end(buffer) {

@@ -23,6 +23,7 @@ pub(super) use self::reading::Follower;
 use self::survey::Survey;
 use self::tail::Record;
 use super::positions::Positions;
+use super::station::TICK;
 use crate::Format;
 use crate::input::{check_alike, check_exist};
 
@@ -53,9 +54,11 @@ pub(crate) struct Followed {
 
 impl Followed {
     /// Takes a first look at `paths`, where it is to leave the job's `own` files and folders alone.
+    ///
+    /// If there is no file yet to tell whether they are text or tables, and no other input, this waits for one.
     pub fn open(
         (paths, own): (Vec<PathBuf>, Vec<PathBuf>),
-        begin: Begin,
+        (begin, is_alone): (Begin, bool),
         format_of: impl Fn(&Path) -> Result<Format> + Clone + Send + 'static,
         context: &Context,
     ) -> Result<Followed> {
@@ -65,6 +68,7 @@ impl Followed {
             format_of(&original.filter(|_| Format::of_path(path).is_none()).unwrap_or_else(|| path.into()))
         };
         let (asked, fallback) = (format!("{begin:?} of {paths:?}"), format_of(&paths[0])?);
+        let is_undecided = is_alone && format_of(Path::new("a.txt"))? != format_of(Path::new("a.csv"))?;
         let saved = saved_records(&asked, context)?;
         let moment = if saved.is_some() { Moment::Return } else { Moment::Start { skips: begin == Begin::End } };
         if saved.is_none() {
@@ -87,6 +91,11 @@ impl Followed {
                 checkpoints.record(AT_START, snapshot)?;
             }
             checkpoints.enlist(AT_START, |_| Ok(()));
+        }
+        while is_undecided && first.lock().is_none() && !context.is_stopping() {
+            context.check_cancelled()?;
+            std::thread::sleep(TICK);
+            changes.extend(ledger.update(Moment::Running, context.clock().now()));
         }
         let format = first.lock().get_or_insert_with(|| ("the stream".into(), fallback)).1;
         Ok(Followed { ledger: Arc::new(Mutex::new(ledger)), format, changes })

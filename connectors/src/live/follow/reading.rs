@@ -143,7 +143,7 @@ impl<'a> Follower<'a> {
     /// Looks at the files, and does what the passing of time calls for.
     fn look(&mut self, ledger: &mut Ledger) -> Result<()> {
         let (station, now) = (self.station, self.station.now());
-        let changes = ledger.update(Moment::Running, now);
+        let changes = ledger.update(if station.context.is_stopping() { Moment::Last } else { Moment::Running }, now);
         self.apply(changes, ledger)?;
         let mut lingered = Vec::new();
         for (input, watch) in &mut self.watches {
