@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benches import agree, checkpoints, groupby, hadoop, hadoop_keys, live, sort, streams, wordcount
+from benches import agree, checkpoints, groupby, hadoop, hadoop_keys, live, sort, spark, streams, wordcount
 from benches.harness import ROOT, Bench, Options
 from benches.measure import RunError
 
@@ -27,6 +27,7 @@ OTHER_SUITES: dict[str, Suite] = {
     "hadoop-java": hadoop.run_java,
     "hadoop-keys": hadoop_keys.run,
     "kills": checkpoints.run_kills,
+    "spark": spark.run,
     "soak": live.run_soak,
 }
 SUITES = DEFAULT_SUITES | OTHER_SUITES

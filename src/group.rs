@@ -240,6 +240,7 @@ pub(crate) fn plan_shuffle(flow: Flow, fold: &Arc<Fold>, first_key: usize, plann
     let (context, share) = (planner.context(), planner.graph.share(COMBINER_WEIGHT));
     let flow =
         planner.then(flow, Stage::new("combiner", names(fold)), |_| Combiner::new(fold, share.clone(), &context))?;
+    let flow = crate::spark::before_reduce(flow, first_key..fold.keys, planner)?;
     let shuffle = Partitioner::new(Arc::new(Hash(context.lanes())), first_key..fold.keys, Deliver::ToLane);
     planner.then(flow, Stage::new("partitioner", "a lane for each key, by its hash"), |_| Ok(shuffle.clone()))
 }

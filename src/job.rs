@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use crate::plan::{Flow, Planner, Wants};
 use crate::time::carried;
-use crate::{Pipeline, sort};
+use crate::{Pipeline, Spark, sort};
 
 type WholePlan = Box<dyn FnMut(&mut Planner) -> Result<()> + Send>;
 
@@ -29,6 +29,7 @@ pub struct Job<T = Stats> {
     plan: WholePlan,
     conclude: Box<dyn FnOnce(Stats) -> T + Send>,
     settings: Settings,
+    spark: Option<Spark>,
 }
 
 /// The results of a job that gathers them in memory.
@@ -44,12 +45,13 @@ pub struct Collected<R> {
 
 impl Job {
     fn new(plan: impl FnMut(&mut Planner) -> Result<()> + Send + 'static) -> Job {
-        Job { plan: Box::new(plan), conclude: Box::new(|stats| stats), settings: Settings::default() }
+        Job { plan: Box::new(plan), conclude: Box::new(|stats| stats), settings: Settings::default(), spark: None }
     }
 
     pub(crate) fn writing(mut pipeline: Pipeline, output: Output) -> Job {
         Job::new(move |planner| {
             let output = output.for_job(&planner.context())?;
+            let output = planner.cluster.as_ref().map_or(Ok(output.clone()), |cluster| cluster.output(&output))?;
             output.check()?;
             let format = output.resolved_format(Format::Csv);
             let mut wants = Wants::everything(if output.is_visible_early() { Misfit::Widen } else { Misfit::Restart });
@@ -79,7 +81,7 @@ impl Job {
 
     /// The same job, with a result that is made of its counters.
     pub(crate) fn giving<T>(self, conclude: impl FnOnce(Stats) -> T + Send + 'static) -> Job<T> {
-        Job { plan: self.plan, conclude: Box::new(conclude), settings: self.settings }
+        Job { plan: self.plan, conclude: Box::new(conclude), settings: self.settings, spark: self.spark }
     }
 
     pub(crate) fn sinking(mut pipeline: Pipeline, sink: Box<dyn Sink>) -> Job {
@@ -110,7 +112,7 @@ impl Job {
             let (rows, schema) = &mut *results.lock();
             Collected { rows: std::mem::take(rows), schema: schema.clone(), stats }
         };
-        Job { plan: Box::new(plan), conclude: Box::new(conclude), settings: Settings::default() }
+        Job { plan: Box::new(plan), conclude: Box::new(conclude), settings: Settings::default(), spark: None }
     }
 }
 
@@ -144,6 +146,11 @@ impl<T: Send + 'static> Job<T> {
     pub fn checkpoint(mut self, checkpoint: Checkpoint) -> Self {
         self.settings.checkpoint = Some(checkpoint);
         self
+    }
+
+    /// Runs this batch job on a Spark cluster. The threads, memory and folder for spills are then those of each task.
+    pub fn spark(self, spark: Spark) -> Self {
+        Job { spark: Some(spark), ..self }
     }
 
     /// The actors and their links, as text. It opens the inputs, and runs nothing.
@@ -185,6 +192,9 @@ impl<T: Send + 'static> Job<T> {
     }
 
     fn execute(&mut self, context: &Context) -> Result<()> {
+        if let Some(spark) = &self.spark {
+            return spark.execute(&mut self.plan, &self.settings, context);
+        }
         context.with_checkpoints(self.settings.checkpoint.clone().as_ref(), || self.plan_and_run(context))
     }
 

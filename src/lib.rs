@@ -39,6 +39,7 @@ mod read;
 mod records;
 mod select;
 mod sort;
+mod spark;
 mod status;
 mod time;
 
@@ -63,5 +64,6 @@ pub use crate::records::{
     key_ranges,
 };
 pub use crate::sort::Sort;
+pub use crate::spark::{SHUFFLED_BYTES, Spark};
 pub use crate::status::Status;
 pub use crate::time::{EventTime, ResultStream, Window};

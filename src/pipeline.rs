@@ -122,7 +122,7 @@ impl Pipeline {
             wants.demand =
                 millrun_engine::Demand { ordered: true, constraints: Vec::new(), words_only: false, ..wants.demand };
             let row_groups = wants.row_groups;
-            let flow = input(wants, planner)?;
+            let flow = crate::spark::before_limit(input(wants, planner)?, rows, planner)?;
             sort::sequence(flow, Trim::new(None, Some(rows)), row_groups, planner, |sequencer| sequencer)
         })
     }

@@ -10,6 +10,7 @@ use millrun_connectors::records::Rejects;
 use millrun_engine::{Context, Demand, Graph, Misfit, Operator, Packet, Rest, Result, Route, Spelling, Stage, StageId};
 use millrun_operators::map::Map;
 
+use crate::spark::Cluster;
 use crate::time::{Ahead, Stream, carried};
 
 /// A pipeline up to some step. It may be planned again, when a job starts again with wider types.
@@ -111,6 +112,7 @@ pub(crate) struct Planner {
     pub ahead: Ahead,
     /// Whether the plan is made only to learn its columns.
     pub only_names: bool,
+    pub cluster: Option<Cluster>,
     /// Where a stream's bad rows go by default, if not to standard error.
     pub rejects_folder: Option<std::path::PathBuf>,
     /// Further files that the job writes, and so must not follow.
@@ -127,6 +129,7 @@ impl Planner {
             cleanups: Vec::new(),
             ahead: Ahead::default(),
             only_names: false,
+            cluster: None,
             rejects_folder: None,
             written: Vec::new(),
         }
@@ -142,6 +145,7 @@ impl Planner {
             inputs_met: self.inputs_met,
             ahead: self.ahead,
             only_names: true,
+            cluster: self.cluster.as_ref().map(Cluster::for_trial),
             rejects_folder: self.rejects_folder.clone(),
             written: self.written.clone(),
             ..Planner::new(&self.context(), std::mem::take(&mut self.inputs))

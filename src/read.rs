@@ -4,7 +4,7 @@ use millrun_connectors::{Dataset, Format, Input, LINE};
 use millrun_engine::{Demand, Misfit, Rest, Result, Usage};
 
 use crate::plan::{Flow, Opened, Planner, Wants};
-use crate::time;
+use crate::{spark, time};
 
 pub(crate) fn plan(input: &Input, wants: Wants, planner: &mut Planner) -> Result<Flow> {
     let is_stream = input.is_stream();
@@ -14,12 +14,14 @@ pub(crate) fn plan(input: &Input, wants: Wants, planner: &mut Planner) -> Result
     if planner.inputs_met == planner.inputs.len() {
         let input = planner.rejects_folder.iter().fold(input.clone().idle(planner.ahead.idle()), Input::rejects_folder);
         let input = planner.written.iter().fold(input, Input::written);
-        planner.inputs.push(Opened { dataset: input.open(planner.graph.context())?, demand: Demand::default() });
+        let dataset = spark::open(&input, planner)?;
+        planner.inputs.push(Opened { dataset, demand: Demand::default() });
     }
     let Opened { dataset, demand } = &mut planner.inputs[planner.inputs_met];
     planner.inputs_met += 1;
 
     *demand = narrow(&wants, dataset.format());
+    planner.cluster.iter_mut().for_each(|cluster| cluster.reads(input, demand));
     // Any later step may have to set a stream's row aside whole. A line is its own record.
     demand.records |= is_stream && !dataset.is_plain_text();
     if !is_stream

@@ -11,6 +11,7 @@ use millrun_operators::sequence::Sequencer;
 use millrun_operators::sort::{ASCENDING, Exchange, MakeRuns, MergeRanges, Positions, SortPlan, Trim};
 
 use crate::plan::{Flow, Plan, Planner, Wants};
+use crate::spark::{self, Cluster};
 
 /// The weight of a sort's claim on memory.
 const SORT_WEIGHT: usize = 4;
@@ -180,7 +181,9 @@ pub(crate) fn make_runs(
     by_part: bool,
     planner: &mut Planner,
 ) -> Result<(Flow, Arc<Exchange>)> {
+    let (flow, plan) = spark::before_sort(flow, plan, by_part, planner)?;
     let (exchange, context) = (Exchange::new(plan, planner.graph.share(SORT_WEIGHT)), planner.context());
+    planner.cluster.iter().filter_map(Cluster::own_parts).for_each(|parts| exchange.keep_to(parts));
     let stage = Stage::new("sorter", "sorted runs, spilled to Parquet if need be");
     Ok((planner.then(flow, stage, |_| MakeRuns::new(&exchange, &context, by_part))?, exchange))
 }
@@ -206,9 +209,10 @@ pub(crate) fn merge(
     if !needs_sequencer {
         return Ok(flow);
     }
+    let (before, rows) = planner.cluster.as_ref().and_then(Cluster::rows_around).unwrap_or((0, exchange.rows()));
     sequence(flow, trim, row_groups, planner, |sequencer| match even_parts {
         1 => sequencer.showing(shown),
-        _ => sequencer.showing(shown).in_parts(even_parts, exchange.rows(), limit),
+        _ => sequencer.showing(shown).in_parts(even_parts, rows.clone(), limit).after(before),
     })
 }
 

@@ -10,7 +10,8 @@ mod zlib;
 
 pub use format::{Codec, Format};
 pub use input::{
-    Block, Chunk, Cutter, Dataset, Framing, Input, LINE, LineFraming, WordFraming, line_offsets, split_lines,
+    Block, Briefing, Chunk, Cutter, Dataset, Extent, Findings, Framing, Input, LINE, LineFraming, Split, WordFraming,
+    line_offsets, split_lines,
 };
 pub use live::{Begin, DEFAULT_IDLE, MAX_CONNECTIONS, MAX_STREAM_RECORD_BYTES, plan_stream};
-pub use output::{Output, REJECTED, Results, TotalsTable};
+pub use output::{Depot, Handover, Output, REJECTED, Results, TotalsTable};

@@ -87,6 +87,16 @@ impl Stage {
     }
 }
 
+/// A stage that is in no graph.
+pub struct Loose(Stage, Vec<Box<dyn Operator>>);
+
+impl Loose {
+    /// The input that it had.
+    pub fn input(&self) -> (StageId, Route) {
+        self.0.inputs[0]
+    }
+}
+
 /// The stages of one job. It prints as the actors and their links.
 pub struct Graph {
     context: Context,
@@ -145,6 +155,22 @@ impl Graph {
             stage.placement = Placement::Single;
         }
         self.stages.push((stage, vec![Box::new(SinkOperator(Some(sink)))]));
+    }
+
+    /// The role and the placement of each stage, and the routes of its inputs.
+    pub fn outline(&self) -> impl Iterator<Item = (&'static str, Placement, Vec<Route>)> {
+        let routes = |stage: &Stage| stage.inputs.iter().map(|(_, route)| *route).collect();
+        self.stages.iter().map(move |(stage, _)| (stage.role, stage.placement, routes(stage)))
+    }
+
+    /// Takes away the last stage, if it has one input, so that it can be given another.
+    pub fn detach_last(&mut self) -> Option<Loose> {
+        self.stages.pop_if(|(stage, _)| stage.inputs.len() == 1).map(|(stage, operators)| Loose(stage, operators))
+    }
+
+    /// Adds a stage that was taken from this graph or another.
+    pub fn attach(&mut self, Loose(stage, operators): Loose, input: StageId, route: Route) {
+        self.stages.push((Stage { inputs: vec![(input, route)], ..stage }, operators));
     }
 
     /// The stage that `stage` feeds, and the route there.

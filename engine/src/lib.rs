@@ -35,7 +35,7 @@ pub use gauges::{
     Activity, ActorReading, Gauges, GraphReading, InputWatermark, MAX_SHOWN_INPUTS, Mailbox, StageReading, Traffic,
     Watermarks,
 };
-pub use graph::{Graph, Placement, Route, Stage, StageId};
+pub use graph::{Graph, Loose, Placement, Route, Stage, StageId};
 pub use job::{run, run_then};
 pub use live::{Arrival, Clock, Event, Pace, micros};
 pub use memory::{MIN_MEMORY, Share, batch_bytes};

@@ -81,7 +81,7 @@ pub(crate) fn rows_within(target: usize, rows: usize, bytes: usize) -> usize {
 }
 
 /// Copies the strings of a column, nested ones too, out of the buffers that they share.
-pub(crate) fn unpin(array: ArrayRef) -> Result<ArrayRef> {
+pub fn unpin(array: ArrayRef) -> Result<ArrayRef> {
     Ok(match array.data_type() {
         DataType::Utf8View => Arc::new(array.as_string_view().gc()),
         DataType::BinaryView => Arc::new(array.as_binary_view().gc()),

@@ -4,7 +4,7 @@ pub mod aggregate;
 pub mod batch;
 pub mod cpu;
 pub mod fold;
-mod keys;
+pub mod keys;
 pub mod lookup;
 pub mod map;
 pub mod partition;

@@ -181,7 +181,7 @@ impl Operator for Partitioner {
 }
 
 /// The rows of each of `count` parts that has any, in their order.
-pub(crate) fn split(batch: &RecordBatch, parts: &[u32], count: usize) -> Result<Vec<(usize, RecordBatch)>> {
+pub fn split(batch: &RecordBatch, parts: &[u32], count: usize) -> Result<Vec<(usize, RecordBatch)>> {
     let mut rows: Vec<_> = (0..count).map(|_| Vec::with_capacity(parts.len() / count)).collect();
     for (row, &part) in parts.iter().enumerate() {
         rows[part as usize].push(row as u32);

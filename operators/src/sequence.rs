@@ -33,6 +33,11 @@ impl Sequencer {
         Sequencer { even_parts: Some((parts, rows, limit.map_or(u64::MAX, |limit| limit as u64))), ..self }
     }
 
+    /// Takes it that `rows` rows, which others were given, come before its own.
+    pub fn after(self, rows: u64) -> Sequencer {
+        Sequencer { rows_seen: rows, ..self }
+    }
+
     fn send(&mut self, packet: Packet, out: &mut Outbox) -> Result<()> {
         let mut batch = self.trim.apply(packet.batch)?;
         if batch.num_rows() == 0 {

@@ -5,6 +5,7 @@ mod commands;
 mod options;
 mod run;
 mod schema;
+mod spark;
 mod stream_status;
 mod streaming;
 mod time;

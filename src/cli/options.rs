@@ -8,7 +8,7 @@ use millrun::{Begin, Checkpoint, Format, Input, Output, Settings};
 
 #[derive(Args)]
 pub struct InputOptions {
-    /// Files, folders, globs, - for standard input, tcp://HOST:PORT to connect, or listen://HOST:PORT for clients
+    /// Files, folders, globs, s3://BUCKET/PATH, - for standard input, tcp://HOST:PORT to connect, or listen://HOST:PORT for clients
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
     #[command(flatten)]
@@ -168,6 +168,8 @@ pub struct JobOptions {
     #[arg(long, value_name = "DURATION", value_parser = super::time::duration)]
     #[arg(requires = "checkpoint", help_heading = "Checkpoints")]
     checkpoint_every: Option<Duration>,
+    #[command(flatten)]
+    pub cluster: super::spark::SparkOptions,
     /// Print the counters to standard error
     #[arg(long, help_heading = "Seeing")]
     pub stats: bool,

@@ -17,6 +17,7 @@ use millrun_operators::time::{
 use super::{Stream, Time, carried};
 use crate::group::{REDUCER_WEIGHT, plan_shuffle};
 use crate::plan::{Flow, Planner};
+use crate::spark;
 
 /// The weight of the claim on memory of the sort that orders each watermark's results.
 pub(crate) const ORDER_WEIGHT: usize = 2;
@@ -129,6 +130,7 @@ impl Reduce {
 
     /// Adds the actor that orders and picks the results of each watermark.
     pub fn present(&self, flow: Flow, plan: Presentation, planner: &mut Planner) -> Result<Flow> {
+        let flow = spark::before_reduce(flow, 0..0, planner)?;
         let (context, share) = (planner.context(), planner.graph.share(ORDER_WEIGHT));
         let schema = Arc::new(plan.schema.project(&Vec::from_iter(0..plan.shown))?);
         let stage = Stage::new("presenter", "each watermark's results, in order").placed(Placement::Single);
@@ -211,5 +213,6 @@ fn shuffle_for_sessions(flow: Flow, fold: &Fold, planner: &mut Planner) -> Resul
     };
     let schema = schema_after(&flow, add)?;
     let flow = planner.map(flow, "times", schema, add)?;
+    let flow = spark::before_reduce(flow, 0..fold.keys, planner)?;
     planner.then(flow, stage, |_| Ok(partitioner.clone()))
 }

@@ -6,6 +6,7 @@ mod common;
 mod follow;
 mod hadoop;
 mod sockets;
+mod spark;
 mod status;
 mod streams;
 mod windows;

@@ -1,11 +1,17 @@
 //! The files of an input, what is known of them, and the stages that read them.
 
+mod briefing;
+mod splits;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use millrun_engine::{Context, Counter, Demand, Error, Graph, Misfit, Rest, Result, Route, Stage, StageId, counter};
 
+use self::briefing::Lessons;
+pub use self::briefing::{Briefing, Findings};
+pub use self::splits::Split;
 use super::decode::Decode;
 use super::entry::Entry;
 use super::folders;
@@ -34,6 +40,7 @@ pub struct Dataset {
     studied: Option<Study>,
     /// What a stream has in place of entries.
     live: Option<Live>,
+    lessons: Lessons,
 }
 
 /// What was learned for one demand.
@@ -69,6 +76,7 @@ impl Dataset {
             context: context.clone(),
             studied: None,
             live: None,
+            lessons: Lessons::default(),
         })
     }
 
@@ -139,6 +147,8 @@ impl Dataset {
     pub fn survey(&mut self, demand: &Demand) -> Result<()> {
         let mut study = self.take_study(demand)?;
         study.survey(&self.context)?;
+        // Planning may ask for other columns before it comes back to these.
+        self.remember(&study)?;
         self.studied = Some(study);
         Ok(())
     }
@@ -160,12 +170,19 @@ impl Dataset {
     }
 
     fn resolve(&mut self, demand: &Demand) -> Result<(&Study, Table)> {
+        if let Some(study) = self.recall(demand)? {
+            let table = study.knowledge.table(&self.entries, &self.options)?;
+            return Ok((self.studied.insert(study), table));
+        }
         let mut study = self.take_study(demand)?;
         let mut table = self.settle(&mut study);
         if matches!(table, Err(Error::Usage(_))) && study.inputs.len() < self.entries.len() {
             // A column that the wanted files lack may be in the others.
             study = self.study(demand, study.wanted, true)?;
             table = self.settle(&mut study);
+        }
+        if self.lessons.are_for_tasks {
+            self.remember(&study)?;
         }
         Ok((self.studied.insert(study), table?))
     }

@@ -12,6 +12,7 @@ use super::folders::Folders;
 use super::listing::{Found, STDIN};
 use super::pipe::Pipe;
 use super::positioned::Handle;
+use super::span::Span;
 use super::transcode::to_utf8;
 use crate::s3::{self, Download};
 use crate::{Codec, Format};
@@ -39,6 +40,8 @@ pub(crate) struct Entry {
     pub format: Format,
     pub codec: Option<Codec>,
     pub encoding: &'static Encoding,
+    /// What a task of a cluster reads, if not all of it.
+    pub(super) span: Option<Span>,
 }
 
 impl Entry {
@@ -56,7 +59,17 @@ impl Entry {
             (None, Some(size)) => Store::File { size },
             (None, None) => Store::Pipe(Pipe::new(path.clone(), context)),
         };
-        Entry { index, name, codec: Codec::of_path(&path), folders: Folders::of(&path), path, store, format, encoding }
+        Entry {
+            index,
+            name,
+            codec: Codec::of_path(&path),
+            folders: Folders::of(&path),
+            path,
+            store,
+            format,
+            encoding,
+            span: None,
+        }
     }
 
     /// Its size on disk, unless it is a pipe.
@@ -66,6 +79,11 @@ impl Entry {
             Store::Object(download) => Some(download.size()),
             Store::Pipe(_) => None,
         }
+    }
+
+    /// The version that was listed, if it is in S3.
+    pub(super) fn object(&self) -> Option<&s3::Object> {
+        if let Store::Object(download) = &self.store { Some(download.object()) } else { None }
     }
 
     /// Opens what is not a pipe, to read by position.

@@ -24,7 +24,7 @@ pub(super) struct Found {
 }
 
 impl Found {
-    fn local(path: PathBuf, size: Option<u64>) -> Found {
+    pub fn local(path: PathBuf, size: Option<u64>) -> Found {
         Found { path, size, object: None }
     }
 
@@ -71,8 +71,11 @@ pub(crate) fn refuse_url(path: &Path) -> Result<()> {
     Err(Error::Usage(format!("{text}: {scheme}:// is not supported{advice}")))
 }
 
-/// Fails as [`list`] would.
+/// Fails as [`list`] would, and for objects, which can't be followed.
 pub(crate) fn check_exist(paths: &[PathBuf], context: &Context) -> Result<()> {
+    if let Some(path) = paths.iter().find(|path| s3::Location::parse(path).is_ok_and(|location| location.is_some())) {
+        return Err(Error::Usage(format!("{}: --follow works on local files, not on S3", path.display())));
+    }
     list(paths, context).map(drop)
 }
 

@@ -21,6 +21,7 @@ mod prune;
 mod sample;
 mod scan;
 mod source;
+mod span;
 mod stream;
 mod survey;
 mod table;
@@ -37,8 +38,8 @@ use std::sync::Arc;
 
 pub(crate) use columnar::conform;
 pub use cut::{Block, Chunk, Cutter, Framing, LineFraming, WordFraming};
-pub use dataset::Dataset;
 pub(crate) use dataset::check_alike;
+pub use dataset::{Briefing, Dataset, Findings, Split};
 pub(crate) use decode::{decode_lines, origin_of};
 use encoding_rs::{Encoding, UTF_8};
 pub(crate) use entry::Entry;
@@ -48,6 +49,7 @@ pub use lines::{LINE, line_offsets, split_lines};
 pub(crate) use listing::{check_exist, find_files, has_wildcard, is_hidden, refuse_url};
 use millrun_engine::{Context, Error, Result, counter};
 pub(crate) use plan::block_bytes;
+pub use span::Extent;
 pub(crate) use transcode::Transcoding;
 
 use crate::Format;
@@ -187,13 +189,9 @@ impl Input {
     /// Lists the files, or connects and binds, and makes the file of bad rows.
     pub fn open(&self, context: &Context) -> Result<Dataset> {
         let options = self.options()?;
-        let encoding = self.encoding.as_ref().map_or(Ok(UTF_8), |label| {
-            Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
-                Error::Usage(format!("--encoding '{label}' is unknown; try utf-8, latin1, utf-16le, shift_jis or gbk"))
-            })
-        })?;
         self.identify(context)?;
         self.check_begin()?;
+        let encoding = self.resolved_encoding()?;
         if self.is_stream() {
             return self.open_stream(options, encoding, context);
         }
@@ -208,6 +206,14 @@ impl Input {
             Ok(Arc::new(Entry::new(index, found, format, encoding, context)))
         });
         entries.collect()
+    }
+
+    fn resolved_encoding(&self) -> Result<&'static Encoding> {
+        self.encoding.as_ref().map_or(Ok(UTF_8), |label| {
+            Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
+                Error::Usage(format!("--encoding '{label}' is unknown; try utf-8, latin1, utf-16le, shift_jis or gbk"))
+            })
+        })
     }
 
     fn options(&self) -> Result<Options> {

@@ -2,6 +2,7 @@
 
 use std::io::{self, Read};
 use std::iter;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -41,7 +42,7 @@ impl Scan {
     pub fn start(self) -> Result<Reading> {
         let entry = self.entry.clone();
         let Some(size) = entry.size() else { return Ok(Reading::Thread(self.in_sequence())) };
-        if size <= self.block_bytes as u64 {
+        if size <= self.block_bytes as u64 && entry.span.is_none() {
             return Ok(Reading::Lanes(Box::new(iter::once(self.in_sequence()))));
         }
         if entry.codec.is_some() {
@@ -51,13 +52,14 @@ impl Scan {
         let mut head = [0; 3];
         read_at(&file, &mut head, 0).at(&entry.name)?;
         match Encoding::for_bom(&head).unwrap_or((entry.encoding, 0)) {
-            (encoding, mark) if encoding == UTF_8 => Ok(self.in_parallel(file, mark as u64, size)),
+            (encoding, mark) if encoding == UTF_8 => self.in_parallel(file, mark as u64, size),
             _ => Ok(Reading::Thread(self.in_sequence())),
         }
     }
 
-    fn cutter(&self, text_offset: u64) -> Cutter {
-        let origin = self.entry.origin(text_offset + self.preamble.bytes, 1 + self.preamble.lines);
+    fn cutter(&self, start: u64) -> Cutter {
+        let lines_before = self.preamble.lines + self.entry.span.map_or(0, |span| span.lines_before);
+        let origin = self.entry.origin(start, 1 + lines_before);
         Cutter::new(self.framing.clone(), origin, self.max_record_bytes)
     }
 
@@ -80,17 +82,21 @@ impl Scan {
         }))
     }
 
-    fn in_parallel(self, file: Arc<Handle>, text_offset: u64, size: u64) -> Reading {
-        let (start, step) = (text_offset + self.preamble.bytes, self.block_bytes);
-        self.byte_counter.add(start as usize);
-        let cutter = Mutex::new(Some(self.cutter(text_offset)));
+    fn in_parallel(self, file: Arc<Handle>, text_offset: u64, size: u64) -> Result<Reading> {
+        let (body, span, step) = (text_offset + self.preamble.bytes..size, self.entry.span, self.block_bytes);
+        if span.is_none_or(|span| span.nominal().start == 0) {
+            self.byte_counter.add(body.start as usize);
+        }
+        let Range { start, end: size } =
+            span.map_or(Ok(body.clone()), |span| span.in_text(&file, body)).at(&self.entry.name)?;
+        let cutter = Mutex::new(Some(self.cutter(start)));
         let file = file.expecting(iter::once(start..size));
         let shared =
             Arc::new(SharedFile { scan: self, file, size, cutter, turn: start.into(), turned: Condvar::new() });
-        Reading::Lanes(Box::new((start..size).step_by(step).map(move |offset| {
+        Ok(Reading::Lanes(Box::new((start..size).step_by(step).map(move |offset| {
             let shared = shared.clone();
             Box::new(iter::once_with(move || shared.read(offset).transpose()).flatten()) as Split
-        })))
+        }))))
     }
 }
 
@@ -109,7 +115,7 @@ impl Stream {
         let mut preamble = reader.by_ref().take(scan.preamble.bytes);
         io::copy(&mut preamble, &mut io::sink()).map_err(|cause| entry.read_error(cause))?;
         let buffer = vec![0; entry.buffer_bytes(scan.block_bytes)];
-        Ok(Stream { reader: Some(reader), buffer, cutter: scan.cutter(offset) })
+        Ok(Stream { reader: Some(reader), buffer, cutter: scan.cutter(offset + scan.preamble.bytes) })
     }
 
     fn next_chunk(&mut self, entry: &Entry) -> Result<Option<Chunk>> {
@@ -138,6 +144,7 @@ impl Stream {
 struct SharedFile {
     scan: Scan,
     file: Arc<Handle>,
+    /// Where reading ends.
     size: u64,
     /// Gone once a block has failed.
     cutter: Mutex<Option<Cutter>>,
@@ -166,6 +173,9 @@ impl SharedFile {
         self.turned.notify_all();
         let Some(mut cutter) = slot.take() else { return Ok(None) };
         let chunk = cutter.push(block?, end == self.size)?;
+        if let (true, Some(span), Some(last)) = (end == self.size, self.scan.entry.span, &chunk) {
+            span.check_end(&self.scan.entry, &*self.scan.framing, &last.bytes)?;
+        }
         *slot = Some(cutter);
         Ok(chunk)
     }

@@ -157,6 +157,10 @@ impl FolderSink {
         Ok(FolderSink { target, files, staging, overwrite, empty_parts: false, share: None })
     }
 
+    pub fn staged(&self) -> &Path {
+        self.staging.path()
+    }
+
     /// Says whether parts without rows get a file.
     pub fn with_empty_parts(mut self, empty_parts: bool) -> Self {
         self.empty_parts = empty_parts;

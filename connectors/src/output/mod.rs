@@ -8,6 +8,7 @@ mod columnar;
 mod encode;
 mod folder;
 mod frame;
+mod handover;
 mod lines;
 mod objects;
 mod parquet;
@@ -35,6 +36,7 @@ use self::columnar::{ArrowEncoder, Conformer};
 use self::encode::{Encode, EncodeOperator, Unchanged};
 use self::folder::{FolderSink, PartFiles};
 use self::frame::Layout;
+pub use self::handover::{Depot, Handover};
 use self::lines::LineEncoder;
 use self::objects::ObjectSink;
 use self::parquet::ParquetEncoder;
@@ -71,6 +73,7 @@ pub struct Output {
     lazy: bool,
     /// Whether it is the folder of a stream that resumes.
     is_resumed: bool,
+    handover: Option<Handover>,
 }
 
 /// What an [`Output`] is about to be given.
@@ -104,6 +107,7 @@ impl Output {
             part_prefix: None,
             lazy: false,
             is_resumed: false,
+            handover: None,
         }
     }
 
@@ -280,17 +284,24 @@ impl Output {
                 Box::new(ObjectSink::new(objects, self.part_names(results)?, layout, results, context)?)
             }
             Target::File(_) if results.stream => return Err(Error::Usage(NEEDS_END.into())),
-            Target::File(file) => Box::new(FileSink::new(file, layout, self.overwrite)?),
+            Target::File(file) => {
+                let sink = FileSink::new(file, layout, self.overwrite)?;
+                self.adopting(sink.staged().into(), sink, None)?
+            }
             Target::Folder(folder) => {
                 let files = PartFiles::new(&folder, layout, self.part_names(results)?, results.parts);
                 if let Some(checkpoints) = context.checkpoints().filter(|_| results.stream) {
                     Box::new(ResumableSink::new(folder, files, self.overwrite, checkpoints)?)
                 } else if results.stream {
                     Box::new(RollingSink::new(folder, files, self.overwrite)?)
-                } else if self.partition_by.is_empty() {
-                    Box::new(FolderSink::new(folder, files, self.overwrite)?.with_empty_parts(!self.lazy))
                 } else {
-                    Box::new(FolderSink::new(folder, files, self.overwrite)?.within(share.clone()))
+                    let sink = FolderSink::new(folder, files, self.overwrite)?;
+                    let sink = if self.partition_by.is_empty() {
+                        sink.with_empty_parts(!self.lazy)
+                    } else {
+                        sink.within(share.clone())
+                    };
+                    self.adopting(sink.staged().into(), sink, Some(results.parts.max(1)))?
                 }
             }
         })
@@ -316,6 +327,7 @@ impl Output {
             Target::Objects(objects) => {
                 objects.own_prefix.clone_from(&self.part_prefix);
                 (objects.overwrite, objects.empty_parts) = (self.overwrite, !self.lazy && self.partition_by.is_empty());
+                objects.handover.clone_from(&self.handover);
                 objects.check()?;
             }
             Target::File(file) => file.check(self.overwrite)?,
@@ -350,7 +362,8 @@ impl Output {
 
     fn suits_a_table(&self, results: &Results) -> bool {
         let is_table = results.default_format != Format::Text || results.running_totals.is_some();
-        is_table && self.named_format().is_none() && self.codec.is_none() && std::io::stdout().is_terminal()
+        let is_terminal = self.handover.as_ref().map_or_else(|| std::io::stdout().is_terminal(), Handover::is_terminal);
+        is_table && self.named_format().is_none() && self.codec.is_none() && is_terminal
     }
 }
 

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use foldhash::{HashMap, HashSet};
 use millrun_engine::{Context, Error, Packet, Result, Sink};
 
-use super::Results;
 use super::encode::Address;
 use super::frame::{Frame, Layout};
 use super::parts::{PartNames, SUCCESS, is_part};
 use super::target::Place;
-use crate::s3::{self, Location, Uploads};
+use super::{Handover, Results};
+use crate::s3::{self, Location, Uploaded, Uploads};
 
 pub(super) struct ObjectTarget {
     location: Location,
@@ -21,6 +21,7 @@ pub(super) struct ObjectTarget {
     pub own_prefix: Option<String>,
     pub overwrite: bool,
     pub empty_parts: bool,
+    pub handover: Option<Handover>,
 }
 
 impl ObjectTarget {
@@ -30,7 +31,15 @@ impl ObjectTarget {
             return Err(Error::Usage(format!("{} is a bucket, not an object", location.url())));
         }
         let place = Place { given: location.url().into(), real: PathBuf::new() };
-        Ok(ObjectTarget { location, place, is_folder, own_prefix: None, overwrite: false, empty_parts: false })
+        Ok(ObjectTarget {
+            location,
+            place,
+            is_folder,
+            own_prefix: None,
+            overwrite: false,
+            empty_parts: false,
+            handover: None,
+        })
     }
 
     fn key_of(&self, name: &str) -> String {
@@ -40,6 +49,9 @@ impl ObjectTarget {
     /// Fails unless the output is missing or may be replaced, and gives the keys of an earlier job's parts.
     pub fn check(&self) -> Result<Vec<String>> {
         let Location { bucket, key, .. } = &self.location;
+        if self.handover.as_ref().is_some_and(Handover::is_task) {
+            return Ok(Vec::new());
+        }
         if !self.is_folder {
             let exists =
                 !self.overwrite && bucket.head(key).wait().map_err(|cause| self.place.failed(cause))?.is_some();
@@ -85,6 +97,7 @@ impl ObjectSink {
             let advice = "write to a local folder, and copy its parts as they appear";
             return Err(Error::Usage(format!("{}: a stream can't write to S3; {advice}", target.location.url())));
         }
+        target.handover.iter().for_each(|handover| handover.open_s3(target.is_folder.then_some(results.parts.max(1))));
         let uploads = Uploads::new(target.location.bucket.clone(), context);
         Ok(ObjectSink { target, names, layout, parts: results.parts.max(1), uploads, files: HashMap::default() })
     }
@@ -106,6 +119,11 @@ impl ObjectSink {
     }
 
     fn append(&mut self, piece: &Packet) -> io::Result<()> {
+        if self.target.handover.as_ref().is_some_and(|handover| !handover.is_task()) {
+            let receipt: Vec<Uploaded> = serde_json::from_slice(&piece.bytes().map_err(io::Error::other)?)?;
+            receipt.into_iter().for_each(|uploaded| self.uploads.adopt(uploaded));
+            return Ok(());
+        }
         let address = if self.target.is_folder { Address::of(piece) } else { Address { folder: None, part: 0 } };
         if !self.files.contains_key(&address) {
             self.begin(address.clone(), Some(piece))?;
@@ -152,6 +170,11 @@ impl Sink for ObjectSink {
     }
 
     fn commit(mut self: Box<Self>) -> Result<()> {
+        if let Some(handover) = self.target.handover.as_ref().filter(|handover| handover.is_task()) {
+            let receipt = serde_json::to_vec(&self.uploads.release()).map_err(|cause| Error::User(cause.into()))?;
+            *handover.receipt.lock() = receipt;
+            return Ok(());
+        }
         // The job may have run for hours since the first check.
         let old = self.target.check()?;
         self.replace(old).map_err(|cause| self.target.place.failed(cause))

@@ -49,6 +49,10 @@ impl FileSink {
         staging.imitate(&place.real);
         Ok(FileSink { place, staging, body: Body { layout, frame: None }, overwrite })
     }
+
+    pub fn staged(&self) -> &std::path::Path {
+        self.staging.path()
+    }
 }
 
 impl Sink for FileSink {

@@ -7,6 +7,7 @@ use arrow::buffer::Buffer;
 use arrow::compute::take;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use millrun_engine::{Demand, Error, Misfit, Rest, Result, Spelling, TEXT, Usage, no_such_column};
+use serde::{Deserialize, Serialize};
 
 use super::column::{Chunk, Column};
 use super::names::Names;
@@ -17,7 +18,7 @@ use super::table::{Cell, Wanted};
 use super::value::{Kind, Syntax, Value};
 
 /// The columns of an input, in order, and the kinds of value that each has shown.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Evidence {
     pub(super) names: Names,
     pub(super) columns: Vec<Notes>,
@@ -30,10 +31,11 @@ pub struct Evidence {
 type SavedEvidence = (bool, Vec<(String, bool, u32, u8, u8)>);
 
 /// What is known of one column.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Notes {
     pub seen: Seen,
     /// Its types in typed files.
+    #[serde(skip)]
     types: Vec<DataType>,
 }
 

@@ -116,6 +116,11 @@ impl Layout {
         self.columns().is_none_or(|header| header.iter().chain(folders).any(|column| same_name(column, name)))
     }
 
+    /// Whether its records are JSON documents, whose line ends tell nothing about where they start.
+    pub(crate) fn has_documents(&self) -> bool {
+        matches!(self.grammar, Grammar::Json(json::Framing::Documents))
+    }
+
     /// The end of the last whole record of `bytes`, which start at a record.
     pub fn cut(&self, bytes: &[u8]) -> Option<usize> {
         let bytes = if self.ends_in_cr { bytes } else { bytes.strip_suffix(b"\r").unwrap_or(bytes) };

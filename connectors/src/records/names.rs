@@ -32,7 +32,7 @@ pub(super) fn distinct(names: Vec<&str>) -> Vec<String> {
 }
 
 /// Column names and their numbers, which are called slots.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(super) struct Names {
     spelled: Vec<String>,
     /// Whether the slot is a column of the input, and not just a path into a nested value.

@@ -62,7 +62,7 @@ pub(super) const TIMES: Facts = DATE | LOCAL | ZONED;
 pub(super) const VALUES: Facts = NUMBERS | TIMES | BOOL | NESTED | WORDS;
 
 /// A summary of a column's values. The order in which they were added makes no difference.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Seen {
     pub facts: Facts,
     /// The most digits before a decimal mark.

@@ -38,13 +38,11 @@ struct Client {
 
 pub(super) fn connect(bucket: &str) -> Result<Arc<dyn Bucket>, String> {
     let runtime = RUNTIME.as_ref().map_err(|cause| format!("starting threads: {cause}"))?;
-    // This fails if the program has chosen a provider of its own, which serves as well.
-    let _ = rustls::crypto::ring::default_provider().install_default();
     let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
     let endpoint = [AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Endpoint];
     if let Some(endpoint) = endpoint.iter().find_map(|key| builder.get_config_value(key)) {
         // `object_store` panics at its first request to an endpoint that is not a URL.
-        match reqwest::Url::parse(&endpoint).as_ref().map(reqwest::Url::scheme) {
+        match url::Url::parse(&endpoint).as_ref().map(url::Url::scheme) {
             Ok("https") if !endpoint.contains(char::is_whitespace) => {}
             Ok("http") if !endpoint.contains(char::is_whitespace) => builder = builder.with_allow_http(true),
             _ => return Err("AWS_ENDPOINT_URL must be a URL that starts with https:// or http://".into()),

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use millrun_engine::Context;
 use parking_lot::Mutex;
 
-use super::{PARALLEL_REQUESTS, Pending, Stored, failure};
+use super::{Object, PARALLEL_REQUESTS, Pending, Stored, failure};
 
 /// The first request of a plain read is small, since a sample may be all that is wanted.
 const FIRST_WINDOW_BYTES: u64 = 256 << 10;
@@ -47,6 +47,10 @@ impl Download {
     pub fn new(stored: Stored, context: &Context) -> Download {
         let (windows, fetches, stray) = Default::default();
         Download { stored, context: context.clone(), windows, ahead: 0, starts_slowly: false, fetches, stray }
+    }
+
+    pub fn object(&self) -> &Object {
+        &self.stored.object
     }
 
     pub fn size(&self) -> u64 {

@@ -84,6 +84,11 @@ impl Uploads {
         Ok(())
     }
 
+    /// Gives up the finished uploads, for another process to complete.
+    pub fn release(&mut self) -> Vec<Uploaded> {
+        self.uploads.drain(..).map(|upload| upload.uploaded).collect()
+    }
+
     /// Makes the finished objects show.
     pub fn complete(&mut self) -> io::Result<()> {
         for_each(&self.uploads, |upload| self.bucket.complete(&upload.uploaded))?;

@@ -1,6 +1,7 @@
 //! The operators of a sort.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -36,7 +37,7 @@ impl Positions {
 
     /// The column that [`Positions::append`] adds.
     pub fn field() -> Field {
-        Field::new("position", DataType::UInt64, false)
+        Field::new("\0position", DataType::UInt64, false)
     }
 
     /// The rows of `packet`, with their positions as a last column.
@@ -69,6 +70,8 @@ struct Runs {
     by_part: BTreeMap<usize, Vec<Run>>,
     merging: Option<(usize, Slicer)>,
     next_sequence: u64,
+    /// The parts to reduce, if others reduce the rest.
+    own_parts: Option<Range<usize>>,
 }
 
 impl Exchange {
@@ -80,6 +83,11 @@ impl Exchange {
     /// The number of rows in all runs, which is final once merging has begun.
     pub fn rows(&self) -> Counter {
         self.rows.clone()
+    }
+
+    /// Leaves all but these `parts` to others.
+    pub fn keep_to(&self, parts: Range<usize>) {
+        self.state.lock().own_parts = Some(parts);
     }
 
     /// The next range of any part, with its sequence number and its part.
@@ -98,17 +106,15 @@ impl Exchange {
         }
     }
 
-    /// The next part, empty or not.
-    fn next_part(&self) -> Result<Option<(usize, Cursor)>> {
+    /// The next part, empty or not, with its sequence number.
+    fn next_part(&self) -> Result<Option<(u64, usize, Cursor)>> {
         let mut state = self.state.lock();
-        let part = state.next_sequence as usize;
-        if part == self.plan.parts {
-            return Ok(None);
-        }
+        let (sequence, mut parts) = (state.next_sequence, state.own_parts.clone().unwrap_or(0..self.plan.parts));
+        let Some(part) = parts.nth(sequence as usize) else { return Ok(None) };
         state.next_sequence += 1;
         let runs = state.by_part.remove(&part).unwrap_or_default();
         drop(state);
-        Ok(Some((part, Cursor::new(self.plan.slicer(runs, &self.share, false)?, self.plan.shown))))
+        Ok(Some((sequence, part, Cursor::new(self.plan.slicer(runs, &self.share, false)?, self.plan.shown))))
     }
 }
 
@@ -239,8 +245,8 @@ impl<R: PartReducer> Operator for ReduceParts<R> {
 
     fn resume(&mut self, out: &mut Outbox) -> Result<Step> {
         let next = if self.ended { self.exchange.next_part()? } else { None };
-        let Some((part, rows)) = next else { return Ok(Step::Done) };
-        reduce_part(&mut self.reducer, part, rows, part as u64, out)?;
+        let Some((sequence, part, rows)) = next else { return Ok(Step::Done) };
+        reduce_part(&mut self.reducer, part, rows, sequence, out)?;
         Ok(Step::More)
     }
 }

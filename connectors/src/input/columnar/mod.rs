@@ -107,14 +107,21 @@ impl Columnar {
         })
     }
 
-    fn splits(&self, request: Request) -> Result<Box<dyn Iterator<Item = Split> + Send>> {
+    fn splits(&self, mut request: Request) -> Result<Box<dyn Iterator<Item = Split> + Send>> {
         let (entry, (file, size)) = (self.entry.clone(), self.file()?);
         let (bytes, rows) =
             (request.context.counter(counter::INPUT_BYTES), request.context.counter(counter::INPUT_ROWS));
         let list_portions = if entry.format == Format::Parquet { parquet::portions } else { ipc::portions };
+        if entry.span.is_some() {
+            // All tasks must cut the file alike.
+            request.lanes = 1;
+        }
         let mut portions = guard(&entry, || list_portions(file, size, &self.schema, request))?;
         // Skipped columns and rows count as read, so that progress ends at the size on disk.
         let mut uncounted = entry.size().unwrap_or(size);
+        if let Some(span) = entry.span.map(|span| span.nominal()) {
+            (uncounted, portions) = (span.end - span.start, within(span, size, portions));
+        }
         Ok(Box::new(iter::from_fn(move || {
             let portion = guard(&entry, || portions.next().transpose()).transpose();
             let progress = portion.iter().flatten().next().map_or(uncounted, |portion| portion.bytes.min(uncounted));
@@ -123,6 +130,16 @@ impl Columnar {
             Some(portion?.map_or_else(failed, |portion| split(entry.clone(), portion, rows.clone())))
         })))
     }
+}
+
+/// The portions whose middle would lie in `span`, if they followed each other in a file of `size` bytes.
+fn within(span: std::ops::Range<u64>, size: u64, portions: Portions) -> Portions {
+    let mut offset = 0_u64;
+    Box::new(portions.filter(move |portion| {
+        let Ok(Portion { bytes, .. }) = portion else { return true };
+        offset = offset.saturating_add(*bytes);
+        span.contains(&(offset - bytes / 2).min(size - 1))
+    }))
 }
 
 fn failed(error: Error) -> Split {
