@@ -88,6 +88,7 @@ impl Job {
         let unused = Arc::new(Mutex::new(Some(sink)));
         Job::new(move |planner| {
             let flow = carried::strip((pipeline.plan)(Wants::everything(Misfit::Widen), planner)?, planner)?;
+            let flow = planner.drop_twins(flow)?;
             add_sink(&flow, "the user's", UserSink { unused: unused.clone(), sink: None }, planner);
             Ok(())
         })
@@ -102,6 +103,7 @@ impl Job {
         let results = gathered.clone();
         let plan = move |planner: &mut Planner| {
             let flow = carried::strip((pipeline.plan)(wants.clone(), planner)?, planner)?;
+            let flow = if wants.shows_types { planner.drop_twins(flow)? } else { flow };
             *gathered.lock() = (Vec::new(), flow.schema.clone());
             let (gathered, mut convert) = (gathered.clone(), convert.clone());
             let gather = move |packet: Packet| convert(&packet.batch).map(|rows| gathered.lock().0.extend(rows));
@@ -158,6 +160,7 @@ impl<T: Send + 'static> Job<T> {
         let mut planner = Planner::new(&Context::new(&self.settings)?, Vec::new());
         // Else a stream would be waited for, and read.
         planner.context().stop();
+        planner.only_explains = true;
         (self.plan)(&mut planner)?;
         Ok(planner.graph.to_string())
     }

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::concat_batches;
 use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use millrun_connectors::Input;
-use millrun_engine::{Context, Demand, Error, Misfit, Rest, Result, Settings, TEXT, Usage, find_column, same_name};
+use millrun_engine::{
+    Context, Demand, Error, Misfit, Rest, Result, Settings, TEXT, Usage, find_column, find_spelled, same_name,
+};
 use millrun_operators::batch::{data_bytes, make_batch};
 use millrun_operators::lookup::LookupTable;
 
@@ -41,6 +43,11 @@ fn load(table: &Input, demand: Demand, context: &Context) -> Result<RecordBatch>
 pub(crate) fn plan(table: &Input, on: &str, input: &mut Plan, wants: Wants, planner: &mut Planner) -> Result<Flow> {
     planner.context().identify("--on", on)?;
     let (left_keys, right_keys) = key_names(on);
+    if table.clone().without_bad_rows().open(&planner.context())?.is_pipe() {
+        return Err(Error::Usage(
+            "the --lookup table is read more than once, so it can't be a pipe or a socket".into(),
+        ));
+    }
     let own_names = planner.column_names(input)?;
     let is_own = |name: &str| own_names.iter().any(|own| same_name(own, name));
     let table_names =
@@ -52,10 +59,10 @@ pub(crate) fn plan(table: &Input, on: &str, input: &mut Plan, wants: Wants, plan
 
     let rest = if wants.demand.rest == Rest::Dropped { Rest::Typed } else { wants.demand.rest };
     let mut right = Demand { rest, ordered: true, misfit: Misfit::Restart, ..Demand::default() };
-    right_keys.iter().for_each(|key| right.add(key, Usage::Any));
+    right_keys.iter().for_each(|key| right.add(key, Usage::Kept));
     for (name, usage) in &wants.demand.columns {
         if let Some(own) = in_table(name) {
-            right.add(own, if *usage == Usage::Key { Usage::Any } else { *usage });
+            right.add(own, if *usage == Usage::Key { Usage::Kept } else { *usage });
         }
     }
     let rows = load(table, right, &planner.context())?;
@@ -68,10 +75,14 @@ pub(crate) fn plan(table: &Input, on: &str, input: &mut Plan, wants: Wants, plan
     left.demand.constraints.retain(|constraint| in_table(&constraint.column).is_none());
     left.passed.iter_mut().for_each(|passed| passed.retain(|name| in_table(name).is_none()));
     for (name, key) in left_keys.iter().zip(&keys) {
-        left.demand.add(name, if *key.data_type() == TEXT { Usage::Text } else { Usage::Any });
+        left.demand.add(name, if *key.data_type() == TEXT { Usage::Text } else { Usage::Kept });
     }
     let flow = input(left, planner)?;
-    let probes = left_keys.iter().map(|key| find_column(&flow.schema, key)).collect::<Result<Vec<_>>>()?;
+    let probe = |(name, key): (&&str, &ArrayRef)| match *key.data_type() == TEXT {
+        true => find_spelled(&flow.schema, name),
+        false => find_column(&flow.schema, name),
+    };
+    let probes = left_keys.iter().zip(&keys).map(probe).collect::<Result<Vec<_>>>()?;
     let probe_types: Vec<_> = probes.iter().map(|&probe| flow.schema.field(probe).data_type().clone()).collect();
 
     let added: Vec<usize> = (0..rows.num_columns()).filter(|&at| !is_key(rows.schema_ref().field(at).name())).collect();

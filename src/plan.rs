@@ -107,6 +107,8 @@ pub(crate) struct Planner {
     pub inputs: Vec<Opened>,
     pub inputs_met: usize,
     pub branches: u64,
+    /// Whether the plan will be shown and not run, so that it must write nothing.
+    pub only_explains: bool,
     /// What to call once the job's actors have ended.
     pub cleanups: Vec<Box<dyn FnOnce() -> Result<()> + Send>>,
     pub ahead: Ahead,
@@ -126,6 +128,7 @@ impl Planner {
             inputs,
             inputs_met: 0,
             branches: 0,
+            only_explains: false,
             cleanups: Vec::new(),
             ahead: Ahead::default(),
             only_names: false,
@@ -148,6 +151,7 @@ impl Planner {
             cluster: self.cluster.as_ref().map(Cluster::for_trial),
             rejects_folder: self.rejects_folder.clone(),
             written: self.written.clone(),
+            only_explains: self.only_explains,
             ..Planner::new(&self.context(), std::mem::take(&mut self.inputs))
         };
         let demand = Demand { rest: Rest::Spelled { kinds: false }, ..Demand::default() };
@@ -178,6 +182,16 @@ impl Planner {
         function: impl FnMut(&Packet) -> Result<RecordBatch> + Clone + Send + 'static,
     ) -> Result<Flow> {
         self.then(Flow { schema, ..flow }, Stage::new("map", detail), |_| Ok(Map::new(function.clone())))
+    }
+
+    /// Leaves only the columns that are data.
+    pub fn drop_twins(&mut self, flow: Flow) -> Result<Flow> {
+        let shown = flow.shown_columns();
+        if shown.len() == flow.schema.fields().len() {
+            return Ok(flow);
+        }
+        let schema = flow.schema.project(&shown)?.into();
+        self.map(flow, "shown columns", schema, move |packet| Ok(packet.batch.project(&shown)?))
     }
 
     /// As [`Planner::map`], for a map of the user's, whose rows are counted.

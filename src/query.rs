@@ -8,7 +8,7 @@ use millrun_operators::expr::{self, Expr, Item, Named, OrderKey};
 use millrun_operators::fold::Call;
 use millrun_operators::time::{WINDOW_BOUNDS, WINDOW_STATE};
 
-use crate::sort::resolve_ordinal;
+use crate::sort::{ordinal, resolve_ordinal};
 
 /// The SQL of an aggregate query, and the user's own functions.
 #[derive(Clone, Default)]
@@ -65,6 +65,12 @@ impl Query {
             return Err(Error::Usage(format!("a window has its own '{}'; rename the key with 'as'", key.name)));
         }
         for key in &query.keys {
+            if ordinal(&key.expr).is_some() && !key.aliased {
+                return Err(Error::Usage(format!(
+                    "--by {0} would group by the number {0}; give a column's name",
+                    key.expr
+                )));
+            }
             key.expr.demand(Usage::Key, &mut query.demand);
         }
         for list in &text.aggregates {

@@ -1,7 +1,7 @@
 //! Plans the reading of an [`Input`], and decides what to do about types that a sample can't settle.
 
 use millrun_connectors::{Dataset, Format, Input, LINE};
-use millrun_engine::{Demand, Misfit, Rest, Result, Usage};
+use millrun_engine::{Demand, Misfit, Rest, Result, Usage, same_name};
 
 use crate::plan::{Flow, Opened, Planner, Wants};
 use crate::{spark, time};
@@ -14,6 +14,7 @@ pub(crate) fn plan(input: &Input, wants: Wants, planner: &mut Planner) -> Result
     if planner.inputs_met == planner.inputs.len() {
         let input = planner.rejects_folder.iter().fold(input.clone().idle(planner.ahead.idle()), Input::rejects_folder);
         let input = planner.written.iter().fold(input, Input::written);
+        let input = if planner.only_explains { input.without_bad_rows() } else { input };
         let dataset = spark::open(&input, planner)?;
         planner.inputs.push(Opened { dataset, demand: Demand::default() });
     }
@@ -21,16 +22,19 @@ pub(crate) fn plan(input: &Input, wants: Wants, planner: &mut Planner) -> Result
     planner.inputs_met += 1;
 
     *demand = narrow(&wants, dataset.format());
+    keep_codes(demand, &wants);
     planner.cluster.iter_mut().for_each(|cluster| cluster.reads(input, demand));
-    // Any later step may have to set a stream's row aside whole. A line is its own record.
-    demand.records |= is_stream && !dataset.is_plain_text();
-    if !is_stream
-        && demand.misfit == Misfit::Widen
-        && !dataset.is_settled(demand)?
-        && !may_widen(dataset, demand, &wants)?
-    {
+    // A later step may have to name a row, or set it aside whole. A line is its own record.
+    demand.records |= (is_stream || dataset.rejects().sets_aside()) && !dataset.is_plain_text();
+    if !is_stream && demand.misfit == Misfit::Widen {
         // The output can't be taken back, so the types must be right the first time.
-        dataset.survey(demand)?;
+        if !dataset.is_settled(demand)? && !may_widen(dataset, demand, &wants)? {
+            dataset.survey(demand)?;
+        }
+        // Types that are sure need no room to widen, and so are those that a file would get.
+        if dataset.is_settled(demand)? && dataset.is_known_whole() {
+            demand.misfit = Misfit::Restart;
+        }
     }
     let (stage, schema) = dataset.plan(demand, &mut planner.graph)?;
     let plain = dataset.format() == Format::Text && schema.fields().first().is_some_and(|field| field.name() == LINE);
@@ -52,16 +56,25 @@ fn narrow(wants: &Wants, format: Format) -> Demand {
             }
             Usage::Text
         }
-        _ => Usage::Any,
+        _ => Usage::Kept,
     };
     passed.iter().for_each(|name| demand.add(name, usage));
     Demand { rest: Rest::Dropped, ..demand }
+}
+
+/// Notes which numbers also pass through with a type, where `007` must not become 7.
+fn keep_codes(demand: &mut Demand, wants: &Wants) {
+    let is_passed = |name: &str| wants.passed.as_ref().is_none_or(|all| all.iter().any(|own| same_name(own, name)));
+    let numbers = demand.columns.iter().filter(|(_, usage)| matches!(usage, Usage::Number | Usage::Quantity));
+    let shown = numbers.filter(|(name, _)| wants.demand.rest != Rest::Dropped && is_passed(name));
+    demand.uses.extend(shown.map(|(name, _)| (name.clone(), Usage::Key)));
 }
 
 /// Whether all that can still happen is that integers turn out to be floats, where that does no harm; or else whether
 /// the end of the input may never come.
 fn may_widen(dataset: &mut Dataset, demand: &Demand, wants: &Wants) -> Result<bool> {
     let mut others = demand.clone();
-    others.columns.retain(|(_, usage)| *usage != Usage::Number);
+    // A quantity may hold times, which a file is worth surveying for, and a pipe not worth holding up.
+    others.columns.retain(|(_, usage)| *usage != Usage::Number && !(*usage == Usage::Quantity && dataset.is_pipe()));
     Ok((dataset.is_pipe() || !wants.shows_types) && dataset.is_settled(&others)? || dataset.trickles()?)
 }

@@ -79,13 +79,14 @@ impl Sort {
             .columns
             .iter_mut()
             .filter(|column| column.1 == Usage::Key)
-            .for_each(|column| column.1 = Usage::Any);
+            .for_each(|column| column.1 = Usage::Kept);
+        wants.demand.uses.retain(|(_, usage)| *usage != Usage::Key);
         order.iter().for_each(|key| key.expr.demand(Usage::Any, &mut wants.demand));
         wants.demand.constraints.retain(|_| self.limit.is_none() && !self.unique);
         wants.demand =
             millrun_engine::Demand { misfit: Misfit::Restart, ordered: true, words_only: false, ..wants.demand };
-        let flow = input(wants, planner)?;
-        if flow.schema.fields().is_empty() {
+        let mut flow = input(wants, planner)?;
+        if flow.shown_columns().is_empty() {
             return Ok(Flow { parts: checked_parts(self.parts)?, reduced: true, ..flow });
         }
 
@@ -112,11 +113,13 @@ impl Sort {
             keys.push((schema.fields().len(), ASCENDING));
             schema = append_field(&schema, Positions::field());
         }
+        let mut add_keys = flow.sparing(move |batch| {
+            let passed = shown.iter().map(|&column| Ok(batch.column(column).clone()));
+            let columns = passed.chain(computed.iter().map(|key| key.evaluate(batch))).collect::<Result<_>>()?;
+            make_batch(keyed.clone(), columns, batch.num_rows())
+        });
         let flow = planner.map(flow, "sort keys", schema.clone(), move |packet| {
-            let passed = shown.iter().map(|&column| Ok(packet.batch.column(column).clone()));
-            let columns =
-                passed.chain(computed.iter().map(|key| key.evaluate(&packet.batch))).collect::<Result<_>>()?;
-            let batch = make_batch(keyed.clone(), columns, packet.batch.num_rows())?;
+            let batch = add_keys(packet)?;
             positions.as_mut().map_or(Ok(batch.clone()), |positions| positions.append(&packet.with(batch)))
         })?;
         let plan = SortPlan { shown: shown_count, unique, limit: self.limit, ..SortPlan::new(schema, keys) };
@@ -138,7 +141,7 @@ fn shown_as_typed(key: &Expr, input: &Schema, shown: &[FieldRef]) -> Option<usiz
     (Spelling::of(typed) != Some(Spelling::Twin) || is_plain_text).then_some(index)
 }
 
-fn ordinal(key: &Expr) -> Option<i64> {
+pub(crate) fn ordinal(key: &Expr) -> Option<i64> {
     let literal = key.as_literal()?;
     Some(literal.as_any().downcast_ref::<arrow::array::Int64Array>()?.value(0))
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use arrow::datatypes::{DataType, Schema};
 
-use crate::{Error, Result};
+use crate::{Demand, Error, Result};
 
 /// The Arrow type of text between actors.
 pub const TEXT: DataType = DataType::Utf8View;
@@ -27,9 +27,18 @@ pub fn find_column(schema: &Schema, name: &str) -> Result<usize> {
         .ok_or_else(|| no_such_column(name, names()))
 }
 
+/// As [`find_column`], for a column that is used as text: its [spelled twin](Demand::spelled_name), if it has one.
+pub fn find_spelled(schema: &Schema, name: &str) -> Result<usize> {
+    let spelled = Demand::spelled_name(name);
+    let twin = schema.fields().iter().rposition(|field| same_name(field.name(), &spelled));
+    twin.map_or_else(|| find_column(schema, name), Ok)
+}
+
 /// The error for an unknown column, with the nearest of the `known` names.
 pub fn no_such_column<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
-    let known: Vec<&str> = known.into_iter().collect();
+    // Twins and the engine's own columns are nothing that a user could mean.
+    let mut met = std::collections::HashSet::new();
+    let known: Vec<&str> = known.into_iter().filter(|name| !name.starts_with('\0') && met.insert(*name)).collect();
     let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), &other.to_lowercase());
     let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     let hint = match nearest {

@@ -16,9 +16,13 @@ pub enum Usage {
     Number,
     /// It is used as a date or time: anything else in it is a bad row.
     Time,
+    /// It is used as a number or as a time, whichever it holds, as in `a - b`: anything else in it is a bad row.
+    Quantity,
     /// It is only grouped by. Its type is inferred, and text may arrive as a dictionary with `Int32` keys in any batch.
     Key,
-    /// Its type is inferred.
+    /// It is passed on, or told from other values. Its type is inferred, and is text where that is in doubt.
+    Kept,
+    /// Its type is inferred, and it may be ordered: a value that leaves the type in doubt is a bad row.
     Any,
 }
 
@@ -28,11 +32,13 @@ impl Usage {
         use Usage::*;
         match (self, other) {
             (a, b) if a == b => a,
-            (Presence, Key) | (Key, Presence) => Any,
+            (Presence, Key) | (Key, Presence) => Kept,
             (Presence, usage) | (usage, Presence) => usage,
             (Number, _) | (_, Number) => Number,
             (Time, _) | (_, Time) => Time,
-            _ => Any,
+            (Quantity, _) | (_, Quantity) => Quantity,
+            (Any, _) | (_, Any) => Any,
+            _ => Kept,
         }
     }
 }
@@ -93,6 +99,10 @@ pub struct Constraint {
 pub struct Demand {
     /// The columns that the job computes with, each once.
     pub columns: Vec<(String, Usage)>,
+    /// Each use that went into `columns`. Text formats add a second reading where the first would not serve one:
+    /// a [spelled](Demand::spelled_name) twin for [`Usage::Text`], and for a [`Usage::Key`] that holds codes such as
+    /// `007`, text followed by a numeric twin.
+    pub uses: Vec<(String, Usage)>,
     /// What becomes of the others.
     pub rest: Rest,
     /// Conditions that all wanted rows meet.
@@ -115,10 +125,23 @@ impl Demand {
 
     /// Notes one use of a column.
     pub fn add(&mut self, name: &str, usage: Usage) {
+        if !self.has_use(name, usage) {
+            self.uses.push((name.to_string(), usage));
+        }
         match self.columns.iter_mut().find(|(known, _)| same_name(known, name)) {
             Some((_, known)) => *known = known.and(usage),
             None => self.columns.push((name.to_string(), usage)),
         }
+    }
+
+    /// Whether `usage` is among the uses of the column called `name`.
+    pub fn has_use(&self, name: &str, usage: Usage) -> bool {
+        self.uses.iter().any(|(known, own)| *own == usage && same_name(known, name))
+    }
+
+    /// The name of the twin that holds a typed column as it is spelled.
+    pub fn spelled_name(column: &str) -> String {
+        format!("\0spelled {}", column.trim())
     }
 
     /// How the column called `name` is used, if at all.

@@ -1,5 +1,6 @@
 //! The one error type of a job.
 
+use std::any::Any;
 use std::fmt::Display;
 use std::io;
 
@@ -53,6 +54,13 @@ pub enum Error {
     /// the whole input and starting again.
     #[error("{0}")]
     Misfit(String),
+}
+
+impl Error {
+    pub(crate) fn of_panic(actor: &str, panic: &(dyn Any + Send)) -> Error {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Error::Panic { actor: actor.into(), message: text.unwrap_or("no message").into() }
+    }
 }
 
 impl From<BoxError> for Error {

@@ -225,10 +225,8 @@ impl ActorFuture<Host> for Drive {
         task: &mut task::Context<'_>,
     ) -> Poll<()> {
         host.outbox.meter.enter(Activity::Busy);
-        let outcome = catch_unwind(AssertUnwindSafe(|| host.advance(task.waker()))).unwrap_or_else(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            Err(Error::Panic { actor: host.name.clone(), message: text.unwrap_or("no message").to_string() })
-        });
+        let outcome = catch_unwind(AssertUnwindSafe(|| host.advance(task.waker())))
+            .unwrap_or_else(|panic| Err(Error::of_panic(&host.name, &*panic)));
         host.outbox.meter.enter(*outcome.as_ref().unwrap_or(&Activity::Done));
         let report = match outcome {
             Ok(Activity::Done) => Ok(host.outbox.prepared.take()),

@@ -1,5 +1,6 @@
 //! Starts a graph's actors, and sees them to a commit or a failure.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::Poll;
@@ -50,7 +51,7 @@ pub fn run_then(graph: Graph, last_step: impl FnOnce() -> Result<()>) -> Result<
         let supervisor = std::thread::Builder::new().name("millrun".into()).spawn(|| supervise(graph));
         let sinks =
             supervisor.at("starting a thread")?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        last_step()?;
+        catch_unwind(AssertUnwindSafe(last_step)).map_err(|panic| Error::of_panic("clean-up", &*panic))??;
         context.check_cancelled().map(|()| sinks)
     };
     let sinks = match context.checkpoints() {

@@ -43,6 +43,9 @@ pub(super) fn to_records<K: Datum, V: Datum>(
         items.extend(named);
     }
     let flow = input(wants, planner)?;
+    for (named, (to, _)) in items.iter_mut().zip(columns_of::<(K, V)>()) {
+        named.expr = named.expr.with_spellings(usage_of(&to), &flow.schema);
+    }
     let (width, schema) = (items.len(), carried::after(&record_schema::<K, V>(), &flow.schema));
     let mut project = Project::new(items.into_iter().map(Item::One).chain(carried::items(&flow.schema)).collect());
     let selected = project.schema(&flow.schema)?;

@@ -7,7 +7,7 @@ use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::SchemaRef;
 use millrun_connectors::records::{Rejects, whole_rows};
-use millrun_engine::{Error, Origin, Packet, Result};
+use millrun_engine::{Demand, Error, Origin, Packet, Result};
 use millrun_operators::time::Journal;
 
 use crate::plan::{Flow, Planner};
@@ -56,15 +56,21 @@ impl Flow {
         if is_first { self.rejects.clone().watchful() } else { self.rejects.clone() }
     }
 
-    /// `function`, as a map of this flow. On a stream, it sets aside the rows on which that fails, and goes on.
+    /// `function`, as a map of this flow. A row of the input on which that fails is a bad row.
     pub fn sparing<F: FnMut(&RecordBatch) -> Result<RecordBatch> + Clone + Send>(
         &mut self,
         mut function: F,
     ) -> impl FnMut(&Packet) -> Result<RecordBatch> + Clone + Send + use<F> {
-        let rejects = self.stream.is_some().then(|| self.next_rejects());
+        let is_traceable = self.rejects.sets_aside() || self.schema.index_of(Demand::RECORD).is_ok();
+        let rejects = (self.stream.is_some() || (is_traceable && !self.reduced)).then(|| self.next_rejects());
         move |packet: &Packet| match &rejects {
             Some(rejects) => apply_to_good_rows(packet, rejects, &mut function, |_| true),
-            None => function(&packet.batch),
+            None => function(&packet.batch).map_err(|error| match (error, &packet.origin) {
+                (Error::Data(cause), Some(origin)) => {
+                    Error::Data(format!("{}: {cause}; --bad-rows FILE sets such rows aside", origin.name))
+                }
+                (error, _) => error,
+            }),
         }
     }
 }

@@ -23,6 +23,11 @@ pub trait Framing: Send + Sync {
     /// It must not fall between the CR and the LF of one line end.
     fn cut(&self, bytes: &[u8]) -> usize;
 
+    /// Says what is wrong if an input can't end with `last`, which is all that follows the last cut.
+    fn check_end(&self, _last: &[u8]) -> Result<(), &'static str> {
+        Ok(())
+    }
+
     /// What a user can do about a record that is too long.
     fn advice(&self) -> &'static str {
         "a larger --memory allows more"
@@ -61,7 +66,7 @@ fn without_last_cr(bytes: &[u8]) -> &[u8] {
 }
 
 /// The number of LF, CRLF and CR line ends in `bytes`.
-pub(super) fn count_line_ends(bytes: &[u8]) -> u64 {
+pub(crate) fn count_line_ends(bytes: &[u8]) -> u64 {
     let feeds = memchr_iter(b'\n', bytes).count() as u64;
     let Some(first_return) = memchr(b'\r', bytes) else { return feeds };
     let rest = &bytes[first_return..];
@@ -188,6 +193,9 @@ impl Cutter {
 
     fn cut(&mut self, buffer: Vec<u8>, start: usize, last: bool) -> Result<Option<Chunk>> {
         let bytes = &buffer[start..];
+        if last {
+            self.framing.check_end(bytes).map_err(|cause| Error::Data(format!("{}: {cause}", self.origin.name)))?;
+        }
         let length = if last { bytes.len() } else { self.framing.cut(bytes) };
         let ends_open_line = last && std::mem::take(&mut self.line_is_open);
         if length == 0 && !ends_open_line {

@@ -143,6 +143,11 @@ impl Dataset {
         self.resolve(demand).map(|(study, table)| study.is_settled(&table))
     }
 
+    /// Whether the types for the last demand come from all the rows, not from a sample.
+    pub fn is_known_whole(&self) -> bool {
+        self.studied.as_ref().is_some_and(|study| study.knowledge.is_whole)
+    }
+
     /// Reads all the input, in parallel, to settle the types of the demanded columns.
     pub fn survey(&mut self, demand: &Demand) -> Result<()> {
         let mut study = self.take_study(demand)?;
@@ -202,14 +207,17 @@ impl Dataset {
     fn take_study(&mut self, demand: &Demand) -> Result<Study> {
         let wanted = folders::wanted(&self.entries, demand, &self.options);
         let serves = |study: &Study| {
-            study.asked.columns == demand.columns && study.asked.rest == demand.rest && study.wanted == wanted
+            (&study.asked.columns, &study.asked.uses) == (&demand.columns, &demand.uses)
+                && study.asked.rest == demand.rest
+                && study.wanted == wanted
         };
         let Some(mut study) = self.studied.take().filter(serves) else {
             let is_none_wanted = !wanted.contains(&true);
             return self.study(demand, wanted, is_none_wanted);
         };
         let adapted = &mut study.knowledge.demand;
-        *adapted = Demand { columns: std::mem::take(&mut adapted.columns), rest: adapted.rest, ..demand.clone() };
+        let (columns, uses) = (std::mem::take(&mut adapted.columns), std::mem::take(&mut adapted.uses));
+        *adapted = Demand { columns, uses, rest: adapted.rest, ..demand.clone() };
         Ok(study)
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef};
 use arrow::compute::concat;
+use arrow::datatypes::Field;
 use millrun_engine::{Constraint, Demand, Result, Usage, same_name};
 use percent_encoding::percent_decode_str;
 
@@ -35,11 +36,12 @@ impl Folders {
         self.0.iter().rfind(|(known, _)| same_name(known, key)).map(|(_, value)| value.as_deref())
     }
 
-    /// That value as one row of the column of `shape` that is called `key`.
-    pub fn typed(&self, key: &str, shape: &Shape) -> Option<Result<ArrayRef>> {
-        let text = self.get(key)?;
-        let index = shape.schema().fields().iter().position(|field| same_name(field.name(), key))?;
-        Some(shape.repeat(index, text, 1))
+    /// One row of the column of `shape` that is like `column`, if these folders give its value.
+    pub fn typed(&self, column: &Field, shape: &Shape) -> Option<Result<ArrayRef>> {
+        let schema = shape.schema();
+        let named = || schema.fields().iter().enumerate().filter(|(_, field)| same_name(field.name(), column.name()));
+        let (index, _) = named().find(|(_, field)| field.data_type() == column.data_type()).or(named().next())?;
+        Some(shape.repeat(index, self.get(shape.source(index)?)?, 1))
     }
 }
 
@@ -61,6 +63,10 @@ pub(super) fn wanted(entries: &[Arc<Entry>], demand: &Demand, options: &Options)
     let is_key = |name: &str| entries.iter().any(|entry| entry.folders.get(name).is_some());
     for constraint in demand.constraints.iter().filter(|constraint| is_key(&constraint.column)) {
         let usage = demand.usage(&constraint.column).unwrap_or(Usage::Any);
+        if usage != Usage::Text && demand.has_use(&constraint.column, Usage::Text) {
+            // The condition may be on the spelling, which the typed values don't tell.
+            continue;
+        }
         let matches = matches(entries, constraint, usage, options).unwrap_or_default();
         wanted.iter_mut().zip(matches).for_each(|(wanted, matches)| *wanted &= matches);
     }

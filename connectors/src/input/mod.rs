@@ -37,6 +37,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(crate) use columnar::conform;
+pub(crate) use cut::count_line_ends;
 pub use cut::{Block, Chunk, Cutter, Framing, LineFraming, WordFraming};
 pub(crate) use dataset::check_alike;
 pub use dataset::{Briefing, Dataset, Findings, Split};
@@ -184,6 +185,11 @@ impl Input {
     /// Empties a file of [bad rows](Input::bad_rows) that an earlier job left, which would else be added to.
     pub fn overwrite_bad_rows(self) -> Input {
         Input { overwrite_bad_rows: true, ..self }
+    }
+
+    /// Leaves the file of [bad rows](Input::bad_rows) alone, for a job that is planned and not run.
+    pub fn without_bad_rows(self) -> Input {
+        Input { bad_rows: None, ..self }
     }
 
     /// Lists the files, or connects and binds, and makes the file of bad rows.

@@ -42,6 +42,10 @@ impl Framing for Layout {
         Layout::cut(self, bytes).unwrap_or(0)
     }
 
+    fn check_end(&self, last: &[u8]) -> Result<(), &'static str> {
+        if self.is_cut_off(last) { Err("the JSON array is not closed, so the input is cut off") } else { Ok(()) }
+    }
+
     fn advice(&self) -> &'static str {
         "look for a quote that is not closed, or allow more with --memory"
     }
@@ -142,7 +146,7 @@ impl Plan {
 
     fn assembly(&self, entry: &Entry, file: &Schema) -> Result<Assembly> {
         let Table { schema, shape } = &self.table;
-        let constants = schema.fields().iter().map(|field| entry.folders.typed(field.name(), shape).transpose());
+        let constants = schema.fields().iter().map(|field| entry.folders.typed(field, shape).transpose());
         Assembly::new(schema, (&entry.name, file), constants.collect::<Result<_>>()?, &self.reads.demand)
     }
 

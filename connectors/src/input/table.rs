@@ -60,6 +60,10 @@ pub(super) fn adapt(demand: &Demand, typed: &Schema, mixed: bool) -> Demand {
             None => adapted.add(name, if *usage == Usage::Presence { Usage::Any } else { *usage }),
         }
     }
+    if mixed {
+        // A typed file has only one reading of each column.
+        adapted.uses.clear();
+    }
     if mixed && demand.rest != Rest::Dropped {
         adapted.rest = Rest::Typed;
     }
@@ -90,8 +94,14 @@ impl Knowledge {
         let demand = &self.demand;
         let is_folder = |name: &str| entries.iter().any(|entry| entry.folders.get(name).is_some());
         let columns = demand.columns.iter().filter(|(name, _)| is_folder(name)).cloned().collect();
-        let shape =
-            self.all_evidence(entries).shape(&Demand { columns, rest: Rest::Typed, ..Demand::default() }, options)?;
+        let mut of_folders = Demand { columns, rest: Rest::Typed, ..Demand::default() };
+        let is_only_folder = |name: &str| is_folder(name) && find_column(typed, name).is_err();
+        of_folders.uses.extend(demand.uses.iter().filter(|(name, _)| is_only_folder(name)).cloned());
+        if demand.rest != Rest::Dropped {
+            let shown = of_folders.columns.iter().filter(|(name, _)| is_only_folder(name));
+            of_folders.uses.extend(shown.map(|(name, _)| (name.clone(), Usage::Key)));
+        }
+        let shape = self.all_evidence(entries).shape(&of_folders, options)?;
         let inferred = shape.schema();
 
         let mut fields = Vec::new();
@@ -107,11 +117,10 @@ impl Knowledge {
             });
         }
         let stays_lines = self.is_plain_text && matches!(demand.rest, Rest::Spelled { .. });
-        for field in inferred
-            .fields()
-            .iter()
-            .filter(|field| is_folder(field.name()) && find_column(typed, field.name()).is_err())
-        {
+        let (mut sources, of_files) = (Vec::new(), fields.len());
+        for (index, field) in inferred.fields().iter().enumerate() {
+            let Some(source) = shape.source(index).filter(|source| is_only_folder(source)) else { continue };
+            sources.push(source);
             fields.push(if stays_lines { Spelling::Twin.mark(Field::clone(field)) } else { Field::clone(field) });
         }
 
@@ -125,9 +134,14 @@ impl Knowledge {
         });
         let named = named.collect::<Result<Vec<Field>>>()?;
         if demand.rest == Rest::Dropped {
+            let readings = fields.split_off(of_files);
             // Plain text has its lines at no cost, and always first.
             fields.truncate(usize::from(self.is_plain_text));
-            fields.extend(named.into_iter().filter(|field| !self.is_plain_text || field.name() != LINE));
+            for field in named.into_iter().filter(|field| !self.is_plain_text || field.name() != LINE) {
+                let of_folder = readings.iter().zip(&sources).filter(|(_, source)| same_name(source, field.name()));
+                let of_folder: Vec<Field> = of_folder.map(|(reading, _)| reading.clone()).collect();
+                fields.extend(if of_folder.is_empty() { vec![field] } else { of_folder });
+            }
         }
         fields.extend((self.is_plain_text && demand.records).then(|| Field::new(Demand::RECORD, TEXT, true)));
         Ok(Table { schema: Arc::new(Schema::new(fields)), shape })

@@ -14,8 +14,8 @@ use millrun_engine::{Context, Error, Origin, Packet, Result, micros};
 pub(super) use self::resume::Bookmark;
 use super::queue::{Item, Note};
 use crate::Format;
-use crate::input::{Block, Chunk, Cutter, Framing, LineFraming, Transcoding, WordFraming};
-use crate::records::{Head, Layout, Options, count_lines};
+use crate::input::{Block, Chunk, Cutter, Framing, LineFraming, Transcoding, WordFraming, count_line_ends};
+use crate::records::{Head, Layout, Options};
 
 /// The longest record of a stream, if the memory limit allows as much.
 pub const MAX_STREAM_RECORD_BYTES: usize = 16 << 20;
@@ -330,7 +330,7 @@ impl<'a> Intake<'a> {
     fn restart_at(&mut self, start: usize) -> Result<()> {
         let ((before, rest), mut origin) = (self.tail().split_at(start), self.origin().clone());
         origin.offset += start as u64;
-        origin.line += count_lines(before);
+        origin.line += count_line_ends(before);
         let block = Block::copy_of(rest);
         self.cutter = Cutter::new(self.framing.clone(), origin, usize::MAX);
         let chunk = self.cutter.push(block, false)?;

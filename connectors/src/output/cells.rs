@@ -109,6 +109,10 @@ impl Cells {
             Timestamp(unit, zone) => {
                 Values::Timestamp { values: values_as::<Int64Type>(array)?, unit: *unit, zoned: zone.is_some() }
             }
+            Duration(unit) => {
+                let ticks = values_as::<Int64Type>(array)?;
+                Values::text(render(array, |row, out| scalars::put_duration(ticks[row], *unit, out))?, dialect)
+            }
             List(_) | LargeList(_) | ListView(_) | LargeListView(_) | FixedSizeList(..) | Map(..) | Struct(_)
                 if !json =>
             {
@@ -134,6 +138,10 @@ impl Cells {
             _ => Values::text(displayed(array)?, dialect),
         };
         Ok(Cells { values, nulls: array.logical_nulls().filter(|nulls| nulls.null_count() > 0), json })
+    }
+
+    pub fn has_nulls(&self) -> bool {
+        self.nulls.is_some()
     }
 
     #[inline(always)]

@@ -21,6 +21,8 @@ pub(super) struct LineEncoder {
     format: Format,
     codec: Option<Codec>,
     columns: usize,
+    /// Whether a row of nulls has `""` in each field, without which a reader would skip it as blank.
+    marks_null_rows: bool,
     bytes_per_row: usize,
     /// The text that is held, and where it goes.
     text: Vec<u8>,
@@ -28,9 +30,17 @@ pub(super) struct LineEncoder {
 }
 
 impl LineEncoder {
-    pub fn new(schema: &Schema, format: Format, codec: Option<Codec>) -> Self {
+    pub fn new(schema: &Schema, format: Format, codec: Option<Codec>, marks_null_rows: bool) -> Self {
         let columns = schema.fields().len();
-        LineEncoder { format, codec, columns, bytes_per_row: 8 * columns, text: Vec::new(), place: None }
+        LineEncoder {
+            format,
+            codec,
+            columns,
+            marks_null_rows,
+            bytes_per_row: 8 * columns,
+            text: Vec::new(),
+            place: None,
+        }
     }
 }
 
@@ -46,7 +56,7 @@ impl Encode for LineEncoder {
         self.place = Some((address, packet.sequence));
         let (rows, start) = (packet.batch.num_rows(), self.text.len());
         self.text.reserve(self.bytes_per_row.saturating_mul(rows + rows / 8).min(MOST_RESERVED) + 32);
-        put_rows(&packet.batch, self.format, &mut self.text)?;
+        put_rows(&packet.batch, self.format, self.marks_null_rows, &mut self.text)?;
         self.bytes_per_row = (self.text.len() - start).div_ceil(rows);
         if self.codec.is_none() || self.text.len() >= MEMBER_BYTES {
             self.flush(out)?;
@@ -93,7 +103,7 @@ pub(super) fn cells_of(batch: &RecordBatch, dialect: Dialect) -> Result<Vec<Cell
     fields.zip(batch.columns()).map(|(field, column)| Cells::new(field, column, dialect)).collect()
 }
 
-fn put_rows(batch: &RecordBatch, format: Format, out: &mut Vec<u8>) -> Result<()> {
+fn put_rows(batch: &RecordBatch, format: Format, marks_null_rows: bool, out: &mut Vec<u8>) -> Result<()> {
     let separator = separator(format);
     let dialect = match format {
         Format::Jsonl => {
@@ -113,7 +123,13 @@ fn put_rows(batch: &RecordBatch, format: Format, out: &mut Vec<u8>) -> Result<()
         out.resize(out.len() + batch.num_rows(), b'\n');
         return Ok(());
     };
+    let may_be_blank =
+        marks_null_rows && matches!(dialect, Dialect::Delimited(_)) && columns.iter().all(Cells::has_nulls);
     for row in 0..batch.num_rows() {
+        if may_be_blank && columns.iter().all(|cells| cells.is_null(row)) {
+            out.extend(others.iter().flat_map(|_| [b'"', b'"', separator]).chain(*b"\"\"\n"));
+            continue;
+        }
         for cells in others {
             cells.put(row, out);
             out.push(separator);

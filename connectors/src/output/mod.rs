@@ -255,7 +255,7 @@ impl Output {
             let encoder: Box<dyn Encode> = match format {
                 Format::Parquet => Box::new(ParquetEncoder::new(conformer(), share.clone())),
                 Format::Arrow => Box::new(ArrowEncoder(conformer())),
-                _ => Box::new(LineEncoder::new(&schema, format, codec)),
+                _ => Box::new(LineEncoder::new(&schema, format, codec, placement != Placement::Detached)),
             };
             if keys.is_empty() { encoder } else { Box::new(Partitioner::new(keys.clone(), encoder, share.clone())) }
         };

@@ -107,6 +107,27 @@ pub(super) fn put_timestamp(value: i64, unit: TimeUnit, out: &mut Vec<u8>) {
     }
 }
 
+/// A length of time as DuckDB spells it, such as `2 days 01:30:00.5`.
+pub(super) fn put_duration(value: i64, unit: TimeUnit, out: &mut Vec<u8>) {
+    let places = match unit {
+        TimeUnit::Second => 0,
+        TimeUnit::Millisecond => 3,
+        TimeUnit::Microsecond => 6,
+        TimeUnit::Nanosecond => 9,
+    };
+    let (sign, per_second) = (if value < 0 { "-" } else { "" }, 10_u64.pow(places as u32));
+    let (seconds, fraction) = (value.unsigned_abs() / per_second, value.unsigned_abs() % per_second);
+    let (days, time) = (seconds / SECONDS_PER_DAY as u64, seconds % SECONDS_PER_DAY as u64);
+    let mut pieces =
+        Vec::from_iter((days > 0).then(|| format!("{sign}{days} day{}", if days == 1 { "" } else { "s" })));
+    if days == 0 || time > 0 || fraction > 0 {
+        let fraction = format!(".{fraction:0places$}");
+        let fraction = fraction.trim_end_matches(['0', '.']);
+        pieces.push(format!("{sign}{:02}:{:02}:{:02}{fraction}", time / 3600, time / 60 % 60, time % 60));
+    }
+    out.extend_from_slice(pieces.join(" ").as_bytes());
+}
+
 fn pair(value: u32) -> [u8; 2] {
     [b'0' + (value / 10) as u8, b'0' + (value % 10) as u8]
 }

@@ -9,9 +9,10 @@ use millrun_engine::{Error, Misfit, Origin, Result, printable, same_name};
 
 use super::column::{self, Chunk, Problem};
 use super::evidence::{Shape, schema_of};
-use super::layout::{Layout, Splitter, count_lines};
+use super::layout::{Layout, Splitter};
 use super::rejects::Rejects;
 use super::table::{Cell, Fault, Table};
+use crate::input::count_line_ends;
 
 /// Decodes the chunks of one file or connection, in any order. It keeps its buffers from chunk to chunk.
 #[derive(Debug)]
@@ -46,7 +47,7 @@ impl Decoder {
         splitter.split(&buffer, table)?;
         let (chunk, rows) = (Chunk::new(&buffer, splitter.syntax(), table.escapes), table.records.len());
         let misfit = |problem: Problem, records: &[Cell]| {
-            let line = origin.line + count_lines(&buffer[..records[problem.row].start as usize]);
+            let line = origin.line + count_line_ends(&buffer[..records[problem.row].start as usize]);
             Error::Misfit(format!("{}, line {line}: {}", printable(&origin.name), problem.reason))
         };
 
@@ -118,7 +119,7 @@ fn set_aside(
     let (mut line, mut counted) = (origin.line, 0);
     let rows: Vec<_> = (faults.iter())
         .map(|Fault { record, reason }| {
-            line += count_lines(&bytes[counted..record.start as usize]);
+            line += count_line_ends(&bytes[counted..record.start as usize]);
             counted = record.start as usize;
             (line, record.of(bytes), reason.as_str())
         })

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::column::{Chunk, Column};
 use super::names::Names;
 use super::options::Options;
-use super::reading::{Role, Rule};
+use super::reading::{Reading, Role, Rule};
 use super::seen::{IN_JSON, IN_TEXT, Seen};
 use super::table::{Cell, Wanted};
 use super::value::{Kind, Syntax, Value};
@@ -58,7 +58,9 @@ fn roles(demand: &Demand, name: &str) -> [Option<Role>; 2] {
         Usage::Text => Role::Text,
         Usage::Number => Role::Number,
         Usage::Time => Role::Time,
+        Usage::Quantity => Role::Quantity,
         Usage::Key => Role::Key,
+        Usage::Kept => Role::Stored,
         Usage::Any => Role::Any,
     });
     match demand.rest {
@@ -120,9 +122,8 @@ impl Evidence {
     /// names, or a value that settles how `01/02/2024` or `1,234` is meant. If so, observe all the input that can be.
     pub fn is_unsettled(&self, demand: &Demand, options: &Options) -> bool {
         let unseen = demand.columns.iter().any(|(name, _)| self.names.find(name).is_none());
-        let unsettled = |slot: usize| {
-            self.rules(slot, demand, options).any(|rule| rule.reading(self.columns[slot].seen).is_unsettled())
-        };
+        let unsettled =
+            |slot: usize| self.rules(slot, demand, options).any(|rule| rule.is_unsettled(self.columns[slot].seen));
         (unseen && self.open) || (0..self.names.len()).any(unsettled)
     }
 
@@ -145,7 +146,7 @@ impl Evidence {
 
         let output = |slot: usize, role, twin| {
             let (name, rule) = (evidence.names.name(slot), evidence.rule(slot, role, demand, options));
-            Output { slot, twin, column: Column::new(name, rule, evidence.columns[slot].seen) }
+            Output { slot, twin, spelled: false, column: Column::new(name, rule, evidence.columns[slot].seen) }
         };
         let mut outputs: Vec<Output> = (0..evidence.names.len())
             .filter(|&slot| evidence.names.is_outermost(slot))
@@ -157,6 +158,9 @@ impl Evidence {
                 outputs.push(output(slot, role, demand.rest != Rest::Dropped));
             }
         }
+        let second_readings: Vec<Output> =
+            outputs.iter().flat_map(|output| output.second_readings(demand)).flatten().collect();
+        outputs.extend(second_readings);
         Ok(Shape {
             schema: schema_of(&outputs, demand.records),
             outputs,
@@ -180,9 +184,18 @@ impl Evidence {
     }
 
     fn rule(&self, slot: usize, role: Role, demand: &Demand, options: &Options) -> Rule {
+        let name = self.names.name(slot);
+        let is_key = demand.has_use(name, Usage::Key);
+        let is_number = matches!(role, Role::Number | Role::Quantity);
         Rule {
             role,
-            declared: options.declared(self.names.name(slot)),
+            composes: role == Role::Key
+                || (is_key && matches!(role, Role::Any | Role::Stored) && demand.rest == Rest::Dropped),
+            keeps_codes: is_key
+                && is_number
+                && demand.misfit == Misfit::Restart
+                && !matches!(demand.rest, Rest::Spelled { .. }),
+            declared: options.declared(name),
             typed: if let [only] = &self.columns[slot].types[..] { Some(only.clone()) } else { None },
             misfit: demand.misfit,
             decimal_comma: options.decimal_comma,
@@ -198,10 +211,28 @@ pub(super) struct Output {
     pub slot: usize,
     /// Whether it is there only for expressions.
     twin: bool,
+    /// Whether it is the twin that holds a typed column as it is spelled.
+    spelled: bool,
     pub column: Column,
 }
 
 impl Output {
+    /// The twins for the uses of this column that its reading does not serve.
+    fn second_readings(&self, demand: &Demand) -> [Option<Output>; 2] {
+        let Column { name, rule, seen, reading } = &self.column;
+        let twin = |role, spelled| {
+            let rule = Rule { role, composes: false, keeps_codes: false, ..rule.clone() };
+            Output { slot: self.slot, twin: true, spelled, column: Column::new(name, rule, *seen) }
+        };
+        let is_inferred = rule.declared.is_none() && !matches!(rule.role, Role::Spelled | Role::Kinds);
+        let has_codes = is_inferred && rule.keeps_codes && *reading == Reading::Text;
+        let is_respelled = is_inferred && (has_codes || rule.composes || reading.data_type() != TEXT);
+        [
+            has_codes.then(|| twin(rule.role, false)),
+            (is_respelled && demand.has_use(name, Usage::Text)).then(|| twin(Role::Text, true)),
+        ]
+    }
+
     /// An array of `rows` times one value.
     pub fn repeat(&self, text: Option<&str>, rows: usize) -> Result<ArrayRef> {
         let Some(text) = text else { return Ok(new_null_array(&self.column.reading.data_type(), rows)) };
@@ -221,8 +252,9 @@ impl Output {
 }
 
 pub(super) fn schema_of(outputs: &[Output], records: bool) -> SchemaRef {
-    let fields = outputs.iter().map(|Output { twin, column, .. }| {
-        let field = column.reading.field(&column.name);
+    let fields = outputs.iter().map(|Output { twin, spelled, column, .. }| {
+        let field =
+            column.reading.field(&if *spelled { Demand::spelled_name(&column.name) } else { column.name.clone() });
         if *twin { Spelling::Twin.mark(field) } else { field }
     });
     let record = records.then(|| Field::new(Demand::RECORD, TEXT, true));
@@ -251,6 +283,11 @@ impl Shape {
     pub fn is_certain(&self) -> bool {
         let is_final = |Output { column, .. }: &Output| column.rule.is_final(column.seen);
         !(self.open && self.wanted.all) && self.outputs.iter().all(is_final)
+    }
+
+    /// The name of the input's column that the one at `index` of the schema is read from.
+    pub(crate) fn source(&self, index: usize) -> Option<&str> {
+        self.outputs.get(index).map(|output| output.column.name.as_str())
     }
 
     /// The column at `index` of the schema, for `rows` rows that all have the value `text`.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use memchr::{memchr_iter, memchr2, memrchr2};
+use memchr::{memchr2, memrchr2};
 use millrun_engine::{Demand, Error, Result, printable, same_name};
 
 use super::column::Chunk;
@@ -15,6 +15,7 @@ use super::table::{Cell, Table, Wanted};
 use super::value::{Syntax, Value};
 use super::{csv, json, pattern};
 use crate::Format;
+use crate::input::count_line_ends;
 
 /// Offsets into a chunk are 32 bits wide, as are those of Arrow's views.
 const MOST_CHUNK_BYTES: usize = i32::MAX as usize;
@@ -50,6 +51,8 @@ pub struct Layout {
     ends_in_cr: bool,
     /// The columns that a followed file has from its `key=value` folders.
     folders: Vec<(String, Option<String>)>,
+    /// Whether the records are the items of a JSON array, whose end must come.
+    is_array: bool,
 }
 
 impl Layout {
@@ -68,11 +71,12 @@ impl Layout {
             (None, _) => return Err(Error::Usage(format!("{name}: {} is not a table in text", format.name()))),
         };
         Ok(found.map(|(grammar, body_start)| Layout {
+            is_array: matches!(grammar, Grammar::Json(_)) && body_start > 0,
             grammar,
             options: options.clone(),
             folders: Vec::new(),
             body_start,
-            body_line: 1 + count_lines(&head[..body_start]),
+            body_line: 1 + count_line_ends(&head[..body_start]),
             ends_in_cr: memchr2(b'\n', b'\r', head)
                 .is_some_and(|at| head[at] == b'\r' && head.get(at + 1).is_some_and(|&next| next != b'\n')),
         }))
@@ -99,6 +103,7 @@ impl Layout {
 
     /// Lets a stray quote spoil only its own line, for a stream, whose rows can't be mended and read again.
     pub(crate) fn for_stream(mut self) -> Layout {
+        self.is_array = false;
         if let Grammar::Csv(sheet) = &mut self.grammar {
             Arc::make_mut(sheet).dialect.ends_runaways = true;
         }
@@ -129,6 +134,11 @@ impl Layout {
             Grammar::Json(json::Framing::Documents) => json::cut_documents(bytes),
             Grammar::Json(json::Framing::Lines) | Grammar::Pattern(..) => after_last_line(bytes),
         }
+    }
+
+    /// Whether an input that ends with `last`, all that follows the last cut, lacks its proper end.
+    pub(crate) fn is_cut_off(&self, last: &[u8]) -> bool {
+        self.is_array && !last[json::cut_documents(last).unwrap_or(0)..].contains(&b']')
     }
 
     /// Notes this input's columns in `evidence`, and the values in `chunk` of those whose types matter to `demand`.
@@ -222,12 +232,6 @@ fn spells(field: &[u8], text: &str, syntax: Syntax) -> bool {
         [b'"', ..] => Value::new(field, syntax).is_ok_and(|value| value.text == text),
         bare => bare == text.as_bytes().trim_ascii(),
     }
-}
-
-/// The number of line ends in `bytes`: LF, CRLF or CR.
-pub fn count_lines(bytes: &[u8]) -> u64 {
-    let lone_crs = memchr_iter(b'\r', bytes).filter(|at| bytes.get(at + 1) != Some(&b'\n'));
-    (memchr_iter(b'\n', bytes).count() + lone_crs.count()) as u64
 }
 
 /// The offset after the last line end.

@@ -31,7 +31,7 @@ mod whole;
 
 pub use decoder::Decoder;
 pub use evidence::{Evidence, Shape};
-pub use layout::{Head, Layout, count_lines};
+pub use layout::{Head, Layout};
 pub use options::Options;
 pub(crate) use rejects::MOST_FIRST_BAD_ROWS;
 pub use rejects::Rejects;

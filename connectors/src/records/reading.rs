@@ -20,6 +20,8 @@ pub(super) enum Role {
     Text,
     Number,
     Time,
+    /// Numbers, unless there are times and no numbers.
+    Quantity,
     Key,
     /// To be compared or computed with. Here `1,5` as text would sort wrongly, so it is a number or an error.
     Any,
@@ -106,8 +108,8 @@ impl Reading {
         }
     }
 
-    /// Whether some values are refused that others, further on, might explain.
-    pub fn is_unsettled(&self) -> bool {
+    /// Whether it refuses values that could be meant in two ways.
+    fn is_unsettled(&self) -> bool {
         matches!(
             self,
             Reading::Float(Mark::Unsettled)
@@ -139,6 +141,10 @@ pub(super) struct Rule {
     /// Its type in the typed files that have it, if they agree.
     pub typed: Option<DataType>,
     pub misfit: Misfit,
+    /// Whether it is grouped by, so that text that differs only in how its accents are stored is one value.
+    pub composes: bool,
+    /// Whether its numbers are also shown, so that codes such as `007` keep it text.
+    pub keeps_codes: bool,
     pub decimal_comma: bool,
     pub time_zone: Option<Tz>,
 }
@@ -151,19 +157,37 @@ impl Rule {
             (Role::Spelled, ..) | (Role::Kinds, None, _) if seen.has(IN_JSON) && !seen.has(IN_TEXT) => Reading::Json,
             (Role::Spelled, ..) | (Role::Text, None, _) => Reading::Text,
             (_, Some(declared), _) => self.declared(declared, seen),
+            _ if self.keeps_codes && seen.has(CODE) => Reading::Text,
             (Role::Time, ..) if seen.has(TIMES) || !seen.has(NUMBERS) => self.time(seen),
-            (Role::Number | Role::Time, ..) => self.number(seen),
+            (Role::Quantity, ..) if seen.has(TIMES) && !seen.has(NUMBERS) => self.time(seen),
+            (Role::Quantity, ..) if !seen.has(VALUES) && self.misfit == Misfit::Restart => {
+                Reading::Typed(DataType::Null)
+            }
+            (Role::Number | Role::Time | Role::Quantity, ..) => self.number(seen),
             // A key can't change its type in mid-stream, and text takes whatever comes.
             (Role::Key, ..) if self.misfit == Misfit::Widen => Reading::Text,
-            _ => self.inferred(seen).unwrap_or(Reading::Text),
+            _ => self.around_gaps(seen).or_else(|| self.inferred(seen)).unwrap_or(Reading::Text),
         }
+    }
+
+    /// The reading of numbers or times that are ordered, among which `NA` or the like is then a bad row. As text, 10
+    /// would come before 9, and `NA` would be the greatest.
+    fn around_gaps(&self, seen: Seen) -> Option<Reading> {
+        let others = Seen { facts: seen.facts & !MISSING, ..seen };
+        let has_gaps = self.role == Role::Any && self.declared.is_none() && seen.has(MISSING);
+        (has_gaps && (others.only(NUMBERS) || others.only(TIMES))).then(|| self.inferred(others))?
+    }
+
+    /// Whether some values are refused that others, further on, might explain.
+    pub fn is_unsettled(&self, seen: Seen) -> bool {
+        self.reading(seen).is_unsettled() || self.around_gaps(seen).is_some()
     }
 
     /// Whether no further value can change the reading.
     pub fn is_final(&self, seen: Seen) -> bool {
         match self.reading(seen) {
             Reading::Presence | Reading::Text | Reading::Json => true,
-            Reading::Float(Mark::Point) if self.role == Role::Number && seen.has(POINT) => true,
+            Reading::Float(Mark::Point) if self.is_arithmetic() && seen.has(POINT) => true,
             Reading::Typed(_) | Reading::Date(_) | Reading::Timestamp { .. } => false,
             _ => self.declared.is_some_and(|declared| declared != Declared::Decimal(None)),
         }
@@ -174,7 +198,7 @@ impl Rule {
         match (self.role, self.declared) {
             (Role::Presence | Role::Spelled, _) | (Role::Text, None) => true,
             (_, Some(_)) => self.is_final(seen),
-            (Role::Number, None) => seen.has(POINT) && seen.has(FLOAT),
+            (Role::Number | Role::Quantity, None) => self.is_arithmetic() && seen.has(POINT) && seen.has(FLOAT),
             (Role::Time, None) => false,
             (_, None) => seen.has(WORDS | CODE),
         }
@@ -182,7 +206,12 @@ impl Rule {
 
     /// Whether different spellings of a number, such as `007` and `7`, may be read alike.
     pub fn is_lenient(&self) -> bool {
-        self.declared.is_some() || matches!(self.role, Role::Number | Role::Time)
+        self.declared.is_some() || self.role == Role::Time || self.is_arithmetic()
+    }
+
+    /// Whether only the values of its numbers matter.
+    fn is_arithmetic(&self) -> bool {
+        matches!(self.role, Role::Number | Role::Quantity) && !self.keeps_codes
     }
 
     fn declared(&self, declared: Declared, seen: Seen) -> Reading {

@@ -124,6 +124,11 @@ impl Rejects {
         Rejects { second_counter, ..self }
     }
 
+    /// Whether the job goes on after a bad row.
+    pub fn sets_aside(&self) -> bool {
+        !matches!(self.target, Target::Fail)
+    }
+
     /// Fails if `input` is the file that rows go to.
     pub fn refuse_input(&self, input: &Path) -> Result<()> {
         let Target::File(log) = &self.target else { return Ok(()) };

@@ -56,10 +56,14 @@ pub(super) const WORDS: Facts = 1 << 24;
 pub(super) const IN_JSON: Facts = 1 << 25;
 /// The column is in some other text, or in folder names.
 pub(super) const IN_TEXT: Facts = 1 << 26;
+/// One of the usual words for a missing value.
+pub(super) const MISSING: Facts = 1 << 27;
+
+const WORDS_FOR_MISSING: [&str; 9] = ["na", "n/a", "#n/a", "null", "none", "nil", "\\n", "-", "?"];
 
 pub(super) const NUMBERS: Facts = INT | LONG | HUGE | FLOAT | PRECISE | NON_FINITE | EITHER_POINT | EITHER_COMMA;
 pub(super) const TIMES: Facts = DATE | LOCAL | ZONED;
-pub(super) const VALUES: Facts = NUMBERS | TIMES | BOOL | NESTED | WORDS;
+pub(super) const VALUES: Facts = NUMBERS | TIMES | BOOL | NESTED | WORDS | MISSING;
 
 /// A summary of a column's values. The order in which they were added makes no difference.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -105,6 +109,7 @@ impl Seen {
             _ if text.is_empty() => Seen::default(),
             Kind::JsonScalar if value.boolean().is_none() => Seen::of_number(text, true).unwrap_or(WORDS.into()),
             Kind::JsonScalar | Kind::Open if value.boolean().is_some() => BOOL.into(),
+            _ if WORDS_FOR_MISSING.iter().any(|word| word.eq_ignore_ascii_case(text)) => MISSING.into(),
             // JSON has no other way to write these.
             Kind::JsonString if matches!(text, "NaN" | "Infinity" | "-Infinity") => NON_FINITE.into(),
             kind => Moment::new(text.as_bytes()).map(Seen::of_moment).unwrap_or_else(|| {

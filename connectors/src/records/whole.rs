@@ -4,8 +4,8 @@ use arrow::array::{Array, AsArray, ByteView, RecordBatch, StringViewArray};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use millrun_engine::{Demand, Packet, Result};
 
-use super::layout::count_lines;
 use crate::LINE;
+use crate::input::count_line_ends;
 
 /// A view of up to this many bytes holds them itself, and so tells no offset.
 const INLINE_BYTES: u32 = 12;
@@ -21,7 +21,7 @@ pub fn whole_rows(packet: &Packet, rows: &[usize]) -> Result<Vec<(u64, String)>>
     let chunk = records.data_buffers().first().map_or(&[][..], |buffer| buffer.as_slice());
     let (mut lines, mut counted) = (0, 0);
     let whole = rows.iter().zip(offsets(records, chunk, rows)).map(|(&row, offset)| {
-        lines += count_lines(chunk.get(counted..offset).unwrap_or_default());
+        lines += count_line_ends(chunk.get(counted..offset).unwrap_or_default());
         counted = counted.max(offset);
         (first_line + lines.max(row as u64), records.value(row).to_string())
     });

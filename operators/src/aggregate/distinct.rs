@@ -8,7 +8,7 @@ use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::DataType;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
-use millrun_engine::Result;
+use millrun_engine::{Result, Usage};
 
 use super::key::{Codec, Key, with_key};
 use super::lists::{Lists, visit_lists, visit_runs};
@@ -28,6 +28,10 @@ impl Aggregate for CountDistinct {
     fn accumulator(&self, arguments: &[DataType]) -> Result<Box<dyn Accumulator>> {
         let codec = equality_codec("count(distinct)", arguments)?;
         Ok(with_key!(codec, K => Box::new(Distinct::<K> { codec, counts: Slots::new(0), sets: Sets::new() })))
+    }
+
+    fn usage(&self, _index: usize) -> Usage {
+        Usage::Kept
     }
 
     fn by_rank(&self) -> Option<&dyn ByRank> {

@@ -72,7 +72,7 @@ impl Aggregate for Quantile {
     }
 
     fn usage(&self, _index: usize) -> Usage {
-        Usage::Number
+        Usage::Quantity
     }
 
     fn by_rank(&self) -> Option<&dyn ByRank> {

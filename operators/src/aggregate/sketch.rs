@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, Int64Array, LargeBinaryBuilder};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::DataType;
-use millrun_engine::Result;
+use millrun_engine::{Result, Usage};
 
 use super::distinct::equality_codec;
 use super::key::{Bytes, Codec, Form, Key, float_of};
@@ -32,6 +32,10 @@ impl Aggregate for ApproxCountDistinct {
     fn accumulator(&self, arguments: &[DataType]) -> Result<Box<dyn Accumulator>> {
         let codec = equality_codec("approx_count_distinct", arguments)?;
         Ok(Box::new(Sketches { codec, slots: Slots::new(Sketch::Few(0, [0; INLINE_SLOTS])), heap: 0 }))
+    }
+
+    fn usage(&self, _index: usize) -> Usage {
+        Usage::Kept
     }
 }
 

@@ -47,7 +47,7 @@ impl Aggregate for Average {
     }
 
     fn usage(&self, _index: usize) -> Usage {
-        Usage::Number
+        Usage::Quantity
     }
 }
 

@@ -119,13 +119,14 @@ fn plan(items: &[Item], input: &Schema) -> Result<(SchemaRef, Vec<Output>)> {
 }
 
 fn one(named: &Named, input: &Schema) -> Result<(Field, Output)> {
-    let bound = named.expr.bind(input)?;
+    let bound = named.expr.bind_result(input)?;
     let Some(name) = named.expr.as_column() else {
         return Ok((Field::new(&named.name, bound.data_type().clone(), true), Output::Computed(bound)));
     };
     let (field, output) = match find_column(input, name) {
         Ok(found) => {
-            let twin = Some(input.field(found)).filter(|field| is_twin(field));
+            // A column with a hidden name is there to be computed with, and any other to be shown.
+            let twin = Some(input.field(found)).filter(|field| is_twin(field) && !named.name.starts_with('\0'));
             let spelled = |twin: &Field| input.fields()[..found].iter().rposition(|field| field.name() == twin.name());
             let index = twin.and_then(spelled).unwrap_or(found);
             (input.field(index).clone(), Output::Passed(index))

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, NullArray, RecordBatch, StringViewArray, new_empty_array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{is_null, not, nullif};
-use arrow::datatypes::{DataType, Field, Schema};
-use millrun_engine::{Demand, Error, Result, Spelling, TEXT, find_column, no_such_column};
+use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use millrun_engine::{Demand, Error, Result, Spelling, TEXT, Usage, find_column, no_such_column};
 
 use super::node::{Node, Step};
 use super::rows::{self, Outcome, cause, excerpt};
@@ -26,14 +26,40 @@ impl Expr {
     pub fn bind(&self, schema: &Schema) -> Result<Bound> {
         let node = match self.as_column() {
             Some(name) => column(schema, name)?.0,
-            None => operand(self, schema)?,
+            None => operand(&self.with_spellings(Usage::Any, schema), schema)?,
         };
         Ok(Bound { node, text: excerpt(&self.to_string()).into_owned() })
     }
 
+    /// As [`Expr::bind`], for a column of results. The time between two timestamps becomes a duration, which files
+    /// can store and aggregates can add.
+    pub(super) fn bind_result(&self, schema: &Schema) -> Result<Bound> {
+        let Bound { mut node, text } = self.bind(schema)?;
+        if node.data_type == types::INTERVAL && self.as_column().is_none() && !self.names_interval() {
+            let is_fine = |field: &Arc<Field>| {
+                matches!(
+                    field.data_type(),
+                    DataType::Timestamp(TimeUnit::Nanosecond, _) | DataType::Duration(TimeUnit::Nanosecond)
+                )
+            };
+            node = node.duration(if schema.fields().iter().any(is_fine) {
+                TimeUnit::Nanosecond
+            } else {
+                TimeUnit::Microsecond
+            });
+        }
+        Ok(Bound { node, text })
+    }
+
+    /// Whether it has an interval of its own, which may be of months.
+    fn names_interval(&self) -> bool {
+        matches!(self.op, Op::Cast { to: types::INTERVAL, .. }) || self.operands.iter().any(Expr::names_interval)
+    }
+
     /// As [`Expr::bind`], for an expression that must be true or false.
     pub(super) fn bind_condition(&self, schema: &Schema) -> Result<Bound> {
-        let node = operand(self, schema)?.cast(&DataType::Boolean).map_err(|cause| misuse(self, cause))?;
+        let node = operand(&self.with_spellings(Usage::Any, schema), schema)?;
+        let node = node.cast(&DataType::Boolean).map_err(|cause| misuse(self, cause))?;
         Ok(Bound { node, text: excerpt(&self.to_string()).into_owned() })
     }
 }
@@ -74,7 +100,7 @@ impl fmt::Debug for Bound {
 }
 
 fn misuse(expr: &Expr, cause: String) -> Error {
-    Error::Usage(format!("in `{}`: {cause}", excerpt(&expr.to_string())))
+    Error::Usage(format!("in `{}`: {cause}", excerpt(&expr.to_string().replace(&Demand::spelled_name(""), ""))))
 }
 
 /// The column called `name`, or else the field of a struct that its dots lead to.
@@ -102,8 +128,7 @@ pub(super) fn column(schema: &Schema, name: &str) -> Result<(Node, Field)> {
         let path = format!("{}.{}", outer.name(), field.name());
         return Ok((node, field.with_name(path).with_nullable(true)));
     }
-    let shown = |field: &&Arc<Field>| field.name() != Demand::RECORD;
-    Err(no_such_column(name, schema.fields().iter().filter(shown).map(|field| field.name().as_str())))
+    Err(no_such_column(name, schema.fields().iter().map(|field| field.name().as_str())))
 }
 
 /// A column in the form that kernels take: of a working type, and with JSON strings unquoted.

@@ -9,7 +9,7 @@ use arrow::compute::kernels::cast_utils::{parse_decimal, parse_interval_month_da
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{
     Date32Type, Decimal128Type, Float32Type, Float64Type, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType,
-    Time64NanosecondType,
+    Time64NanosecondType, TimeUnit,
 };
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use millrun_engine::TEXT;
@@ -53,6 +53,24 @@ impl Node {
         self.check_cast(to)?;
         let to = to.clone();
         Ok(Node::kernel(to.clone(), [self], move |arguments| lenient(&arguments[0], &to)))
+    }
+
+    /// An interval as a count of `unit`.
+    pub(super) fn duration(self, unit: TimeUnit) -> Node {
+        let nanos_per_tick = i128::from(Clock::of(&Timestamp(unit, None)).nanos_per_tick());
+        Node::kernel(Duration(unit), [self], move |arguments| {
+            let intervals = rows::values::<IntervalMonthDayNanoType>(&arguments[0]);
+            let ticks = rows::map::<Int64Type>(arguments, |row| {
+                let ticks = i64::try_from(clock::length(intervals.at(row)) / nanos_per_tick).ok();
+                ticks.filter(|_| intervals.at(row).months == 0).ok_or_else(|| {
+                    format!(
+                        "{} does not fit a duration; cast it to text, or take its epoch()",
+                        show(&arguments[0], row)
+                    )
+                })
+            })?;
+            arrow::compute::cast(&ticks, &Duration(unit)).map_err(cause)
+        })
     }
 
     fn check_cast(&self, to: &DataType) -> Outcome<()> {

@@ -1,8 +1,8 @@
 //! What an expression asks of the input, worked out before any column has a type.
 
 use arrow::array::{Array, ArrayRef};
-use arrow::datatypes::DataType;
-use millrun_engine::{Comparison, Constraint, Demand, Usage};
+use arrow::datatypes::{DataType, Schema};
+use millrun_engine::{Comparison, Constraint, Demand, Usage, find_spelled};
 
 use super::functions::{self, Kind};
 use super::tree::{Arithmetic, Expr, Op};
@@ -68,7 +68,7 @@ fn usage_of(kind: Kind) -> Usage {
 /// The usage of alternatives of the `shared` kind, one of which is the value of a whole that is used as `whole`.
 fn usage_of_alternatives(shared: Kind, whole: Usage) -> Usage {
     match (usage_of(shared), whole) {
-        (Usage::Any | Usage::Text, Usage::Number | Usage::Time) | (Usage::Any, Usage::Text) => whole,
+        (Usage::Any | Usage::Text, Usage::Number | Usage::Time | Usage::Quantity) | (Usage::Any, Usage::Text) => whole,
         (own, _) => own,
     }
 }
@@ -82,7 +82,8 @@ fn usages_of_terms(operator: Arithmetic, left: Kind, right: Kind, whole: Usage) 
         (Add, Kind::Number, _) if whole == Usage::Time => [Usage::Number, Usage::Time],
         (Add | Subtract, Kind::Time, _) | (Add, _, Kind::Time) => [Usage::Any; 2],
         (Add, ..) if whole == Usage::Time => [Usage::Any; 2],
-        (Subtract, Kind::Any, Kind::Any) => [Usage::Any; 2],
+        (Subtract, Kind::Any, Kind::Any) => [Usage::Quantity; 2],
+        (Add | Subtract, Kind::Any, Kind::Number) if whole != Usage::Number => [Usage::Quantity, Usage::Number],
         _ => [Usage::Number; 2],
     }
 }
@@ -93,9 +94,32 @@ impl Expr {
         if let Some(name) = self.as_column() {
             return demand.add(name, usage);
         }
+        // These fail on a value that decoding let through, and the message should name its line.
+        demand.records |= match &self.op {
+            Op::Cast { to, lenient } => {
+                !lenient && *to != DataType::Utf8View && self.operands[0].as_literal().is_none()
+            }
+            Op::Call { name, .. } => name == "strptime",
+            _ => false,
+        };
         for (operand, usage) in self.operands.iter().zip(self.usages(usage)) {
             operand.demand(usage, demand);
         }
+    }
+
+    /// A copy that reads each column that it uses as text from the spelled twin of it, where `schema` has one.
+    pub fn with_spellings(&self, usage: Usage, schema: &Schema) -> Expr {
+        let prefix = Demand::spelled_name("");
+        let is_twin = |name: &&String| name.starts_with(&prefix);
+        if !schema.fields().iter().any(|field| is_twin(&field.name())) {
+            return self.clone();
+        }
+        if let (Some(name), Usage::Text) = (self.as_column(), usage) {
+            let found = find_spelled(schema, name).ok().map(|index| schema.field(index).name());
+            return found.filter(is_twin).map_or_else(|| self.clone(), Expr::column);
+        }
+        let operands = self.operands.iter().zip(self.usages(usage));
+        self.op.clone().of(operands.map(|(operand, usage)| operand.with_spellings(usage, schema)).collect::<Vec<_>>())
     }
 
     /// The usage of each operand.

@@ -142,7 +142,7 @@ pub(super) fn portions(file: Arc<Handle>, size: u64, planned: &Schema, request: 
         let start = rows_before;
         rows_before += u64::try_from(batch_header(&parsed)?.length())?;
         let (reader, dictionaries) = (reader.clone(), dictionaries.clone());
-        Ok(Some(Portion { start, bytes, open: Box::new(move || reader.read(message, &dictionaries)) }))
+        Ok(Some(Portion { start, bytes, open: Box::new(move || reader.read(message, start == 0, &dictionaries)) }))
     };
     Ok(Box::new(messages.filter_map(move |message| message.and_then(&mut take).transpose())))
 }
@@ -159,8 +159,8 @@ struct Reader {
 }
 
 impl Reader {
-    fn read(&self, mut message: Message, dictionaries: &HashMap<i64, ArrayRef>) -> Decoded<Batches> {
-        let body = self.gather(&mut message)?;
+    fn read(&self, mut message: Message, is_first: bool, dictionaries: &HashMap<i64, ArrayRef>) -> Decoded<Batches> {
+        let body = self.gather(&mut message, is_first)?;
         let (parsed, schema) = (message.parse()?, self.schema.clone());
         let (header, version) = (batch_header(&parsed)?, parsed.version());
         let batch = read_record_batch(&body, header, schema, dictionaries, Some(&self.columns), &version)?;
@@ -175,7 +175,7 @@ impl Reader {
     }
 
     /// Reads the wanted buffers side by side, and rewrites their offsets in the header to match.
-    fn gather(&self, message: &mut Message) -> Decoded<Buffer> {
+    fn gather(&self, message: &mut Message, is_first: bool) -> Decoded<Buffer> {
         let parsed = message.parse()?;
         let header = batch_header(&parsed)?;
         let buffers = header.buffers().ok_or("a record batch lists no buffers")?;
@@ -197,8 +197,18 @@ impl Reader {
             next = end;
         }
         let size: usize = wanted.iter().map(|(.., length)| length.next_multiple_of(ALIGNMENT)).sum();
-        if size > self.request.context.memory() / 2 {
-            return Err(format!("a record batch of {size} bytes needs a --memory of twice that").into());
+        let mut needed = size as u64;
+        for &(_, start, _) in wanted.iter().filter(|(.., length)| header.compression().is_some() && *length >= 8) {
+            // A packed buffer starts with its unpacked length.
+            needed = needed.saturating_add(i64::from_le_bytes(self.stored.array(start)?).max(0) as u64);
+        }
+        // Any lane may be reading one of the other batches.
+        let factor = 2 * if is_first { 1 } else { self.request.context.lanes() as u64 };
+        if needed > self.request.context.memory() as u64 / factor {
+            let advice = if factor > 2 { ", or fewer --threads" } else { "" };
+            return Err(
+                format!("a record batch of {needed} bytes needs a --memory of {factor} times that{advice}").into()
+            );
         }
         let list = buffers.bytes().as_ptr() as usize - message.header.as_ptr() as usize;
         let mut body = Vec::with_capacity(size);

@@ -91,9 +91,9 @@ fn every_type_has_a_spelling() {
     let csv = concat!(
         "true,18446744073709551615,0.1,-1.50,-1.50,1970-01-01T00:01:00Z,1970-01-01T00:00:00.001,00:00:01.500,",
         r#"a\x01,k,,"[1,null]","{""1"":""x""}","{""d"":""2026-01-13""}""#,
-        "\n,,,,,,,,,,,,,\n"
     );
-    assert_eq!(Job::of(&every_type()).text("x.csv").split_once('\n').unwrap().1, csv);
+    let nulls = ["\"\""; 14].join(",");
+    assert_eq!(Job::of(&every_type()).text("x.csv").split_once('\n').unwrap().1, format!("{csv}\n{nulls}\n"));
     let json = concat!(
         r#"{"bool":true,"u64":18446744073709551615,"f32":0.1,"wide":-1.50,"decimal":-1.50,"#,
         r#""zoned":"1970-01-01T00:01:00Z","local":"1970-01-01T00:00:00.001","time":"00:00:01.500","bytes":"a\\x01","#,

@@ -20,7 +20,7 @@ use arrow::datatypes::{
 use millrun_engine::{Misfit, printable};
 
 use super::number::{Short, long_float, plain_integer, shortest_float};
-use super::reading::{Mark, Reading, Role, Rule};
+use super::reading::{Mark, Reading, Rule};
 use super::seen::{FLOAT, POINT, Seen, TIMES, ZONED};
 use super::table::Cell;
 use super::time::Moment;
@@ -158,6 +158,10 @@ impl Column {
             reading = self.rule.reading(seen);
         }
         let changed = reading != self.reading;
+        if self.rule.misfit == Misfit::Restart && self.rule.is_unsettled(seen) && !self.rule.is_unsettled(self.seen) {
+            // Whether the value is bad depends on the rest of the input.
+            return None;
+        }
         let allowed = match (&self.reading, &reading) {
             (Reading::Blank, Reading::Text) => true,
             (Reading::Int(_) | Reading::Decimal { places: 0, .. }, Reading::Float(_)) if widens => true,
@@ -242,7 +246,7 @@ impl Pass<'_> {
                 let present = BooleanBuffer::collect_bool(self.cells.len(), |row| !self.cells[row].is_empty());
                 Ok(Arc::new(BooleanArray::new(present.clone(), Some(present.into()))))
             }
-            Reading::Text => self.text(self.column.rule.role == Role::Key),
+            Reading::Text => self.text(self.column.rule.composes),
             Reading::Blank => self.blank(),
             Reading::Json => self.json(),
             Reading::Scalar(mark) => self.scalars(mark, &name),

@@ -41,12 +41,12 @@ fn view(bytes: &[u8], cell: Cell) -> u128 {
     u128::from(low) | u128::from(high) << 64
 }
 
-/// The text of a cell where all is ASCII without escapes, unless it is null or starts or ends with `padding`.
+/// The text of a cell where all is ASCII without escapes, unless it is null.
 #[inline(always)]
-fn simple_text(bytes: &[u8], cell: Cell, quote: Option<u8>, padding: Option<u8>) -> Option<Cell> {
+fn simple_text(bytes: &[u8], cell: Cell, quote: Option<u8>) -> Option<Cell> {
     match *cell.of(bytes) {
         [first, _, ..] if Some(first) == quote => Some(Cell { start: cell.start + 1, end: cell.end - 1 }),
-        ref text => (Some(*text.first()?) != padding && Some(*text.last()?) != padding).then_some(cell),
+        ref text => (!text.is_empty()).then_some(cell),
     }
 }
 
@@ -72,29 +72,22 @@ fn verbatim(chunk: &Chunk, cell: Cell) -> Option<Cell> {
 }
 
 impl Pass<'_> {
-    /// Text. As a `key` to group by, what looks alike is alike: unquoted fields lose their padding, and accents are
-    /// composed.
-    pub(super) fn text(&mut self, key: bool) -> Result<ArrayRef, Stop> {
-        let (chunk, bytes, pads) = (self.chunk, self.chunk.bytes, key && self.chunk.syntax == Syntax::Csv);
+    /// Text, in NFC if it `composes`.
+    pub(super) fn text(&mut self, composes: bool) -> Result<ArrayRef, Stop> {
+        let (chunk, bytes) = (self.chunk, self.chunk.bytes);
         if chunk.escapes || !chunk.is_ascii() {
-            let is_tidy = move |cell: Cell, text: Cell| {
-                !(pads && matches!(cell.of(bytes), [b' ', ..] | [.., b' ']))
-                    && text.of(bytes).iter().all(|&byte| byte < FIRST_COMBINING_BYTE)
-            };
-            return self.tidied(key, move |cell| verbatim(chunk, cell).filter(|&text| !key || is_tidy(cell, text)));
+            let is_composed = move |text: Cell| text.of(bytes).iter().all(|&byte| byte < FIRST_COMBINING_BYTE);
+            return self
+                .composed(composes, move |cell| verbatim(chunk, cell).filter(|&text| !composes || is_composed(text)));
         }
-        let (quote, padding) = ((chunk.syntax != Syntax::Plain).then_some(b'"'), pads.then_some(b' '));
-        self.tidied(key, move |cell| simple_text(bytes, cell, quote, padding))
+        let quote = (chunk.syntax != Syntax::Plain).then_some(b'"');
+        self.composed(composes, move |cell| simple_text(bytes, cell, quote))
     }
 
     #[inline(always)]
-    fn tidied(&mut self, key: bool, quick: impl Fn(Cell) -> Option<Cell>) -> Result<ArrayRef, Stop> {
-        let pads = key && self.chunk.syntax == Syntax::Csv;
-        self.views(quick, |cell, value| {
-            let unquoted = pads && value.text.len() == cell.len();
-            let text = if unquoted { value.text.trim_matches(' ') } else { &value.text };
-            let is_null = unquoted && text.is_empty();
-            Ok((!is_null).then(|| if !key || is_nfc(text) { Cow::Borrowed(text) } else { text.nfc().collect() }))
+    fn composed(&mut self, composes: bool, quick: impl Fn(Cell) -> Option<Cell>) -> Result<ArrayRef, Stop> {
+        self.views(quick, |_, Value { text, .. }| {
+            Ok(Some(if !composes || is_nfc(text) { Cow::Borrowed(&**text) } else { text.nfc().collect() }))
         })
     }
 

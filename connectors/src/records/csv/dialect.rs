@@ -12,7 +12,7 @@ use crate::records::layout::{after_last_line, line_end};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dialect {
     pub delimiter: u8,
-    /// Whether spaces follow each separator, and are no part of the field.
+    /// Whether spaces are beside each separator, and are no part of the field.
     pub padded: bool,
     /// Whether a [`Flaw::Runaway`] is taken for a quote that is never closed.
     pub ends_runaways: bool,

@@ -35,6 +35,8 @@ pub(super) struct Sheet {
 /// What to make of a line.
 enum Verdict {
     Row,
+    /// A row with `""` in every field, which is how a row of nulls is told from a blank one.
+    Nulls,
     Skip,
     Bad(String),
 }
@@ -47,6 +49,8 @@ pub(super) struct Splitter {
     index: Index,
     /// The number in the index of each row's first field.
     firsts: Vec<u32>,
+    /// The rows that are [`Verdict::Nulls`].
+    null_rows: Vec<usize>,
     /// The first bytes that call for a closer look at a line.
     suspects: Box<[bool; 256]>,
     /// Likewise, the mask and value of the first eight bytes of the header.
@@ -65,7 +69,7 @@ impl Splitter {
             .as_ref()
             .map_or((0, 1), |header| (word(&[0xff; 8][..header.len().min(8)], 0), word(header, 0)));
         let wanted = table.add_header(&sheet.columns);
-        Splitter { sheet, wanted, index: Index::default(), firsts: Vec::new(), suspects, header }
+        Splitter { sheet, wanted, index: Index::default(), firsts: Vec::new(), null_rows: Vec::new(), suspects, header }
     }
 
     pub fn split(&mut self, bytes: &[u8], table: &mut Table) {
@@ -74,7 +78,7 @@ impl Splitter {
         let (starts, width) = (self.index.starts(), self.sheet.columns.len());
         let regular = self.take_regular_rows(bytes, &mut table.records);
         if !regular {
-            self.firsts = self.judge_rows(bytes, table);
+            (self.firsts, self.null_rows) = self.judge_rows(bytes, table);
         }
         for &(position, slot) in &self.wanted {
             let (cells, starts) = (&mut table.columns[slot], starts.get(position..).unwrap_or_default());
@@ -93,15 +97,18 @@ impl Splitter {
             if self.sheet.dialect.padded || self.sheet.quotes_all {
                 cells.iter_mut().for_each(|cell| *cell = self.sheet.tidy(bytes, *cell));
             }
+            if !regular {
+                self.null_rows.iter().for_each(|&row| cells[row] = Cell::default());
+            }
         }
     }
 
-    /// Whether a line that starts with these bytes may be blank, a header or totals.
+    /// Whether a line that starts with these bytes may be blank, nulls, a header or totals.
     #[inline(always)]
     fn is_suspect(&self, start: u64) -> bool {
         self.suspects[usize::from(start as u8)]
             | (start & self.header.0 == self.header.1)
-            | (self.sheet.quotes_all & (start as u16 == u16::from_le_bytes(*b"\"\"")))
+            | (start as u16 == u16::from_le_bytes(*b"\"\""))
     }
 
     /// Fills `records` if every line is a row with just the right number of fields, as in most chunks.
@@ -126,17 +133,18 @@ impl Splitter {
         true
     }
 
-    /// Fills the table's records and faults, and returns the first field of each record.
-    fn judge_rows(&self, bytes: &[u8], table: &mut Table) -> Vec<u32> {
+    /// Fills the table's records and faults, and returns the first field of each record, and the rows of nulls.
+    fn judge_rows(&self, bytes: &[u8], table: &mut Table) -> (Vec<u32>, Vec<usize>) {
         let (starts, delimiter) = (self.index.starts(), self.sheet.dialect.delimiter);
-        let (mut firsts, mut first) = (Vec::with_capacity(self.index.lines), 0);
+        let (mut firsts, mut null_rows, mut first) = (Vec::with_capacity(self.index.lines), Vec::new(), 0);
         for next in (1..starts.len()).filter(|&next| bytes.get(starts[next] as usize - 1) != Some(&delimiter)) {
             let record = line(bytes, starts[first], starts[next]);
             let is_usual = next - first == self.sheet.columns.len()
                 && self.index.flaws.is_empty()
                 && !self.is_suspect(word(bytes, record.start as usize));
             match if is_usual { Verdict::Row } else { self.judge(bytes, first, next, table.wanted.all) } {
-                Verdict::Row => {
+                verdict @ (Verdict::Row | Verdict::Nulls) => {
+                    null_rows.extend(matches!(verdict, Verdict::Nulls).then_some(firsts.len()));
                     table.records.push(record);
                     firsts.push(first as u32);
                 }
@@ -145,7 +153,7 @@ impl Splitter {
             }
             first = next;
         }
-        firsts
+        (firsts, null_rows)
     }
 
     /// Judges the line that has the fields from `first` up to `next`. A row of totals is harmless if it is `copied`.
@@ -171,6 +179,9 @@ impl Splitter {
             return bad("is a row of totals, which would count everything twice");
         }
         let count = next - first;
+        if count == width && width > 1 && (first..next).map(field).all(|field| field == b"\"\"") {
+            return Verdict::Nulls;
+        }
         if count >= width && (first + width..next).map(field).all(|field| matches!(field, b"" | b"\"\"")) {
             return Verdict::Row;
         }
@@ -186,6 +197,7 @@ impl Sheet {
     fn tidy(&self, bytes: &[u8], mut cell: Cell) -> Cell {
         if self.dialect.padded {
             cell.start += cell.of(bytes).iter().take_while(|&&byte| byte == b' ').count() as u32;
+            cell.end -= cell.of(bytes).iter().rev().take_while(|&&byte| byte == b' ').count() as u32;
         }
         if self.quotes_all && cell.of(bytes) == b"\"\"" { Cell::default() } else { cell }
     }

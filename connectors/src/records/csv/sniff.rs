@@ -6,7 +6,8 @@ use millrun_engine::{Error, Result};
 
 use super::Sheet;
 use super::dialect::{Dialect, unquote};
-use crate::records::layout::{Head, count_lines, line_end};
+use crate::input::count_line_ends;
+use crate::records::layout::{Head, line_end};
 use crate::records::names::distinct;
 use crate::records::number::Numeral;
 use crate::records::options::Options;
@@ -70,7 +71,7 @@ pub fn sniff(tabs: bool, name: &str, head: &[u8], extent: Head, options: &Option
             String::new()
         };
         if !problem.is_empty() {
-            return Err(Error::Data(format!("{name}, line {}: {problem}", 1 + count_lines(&head[..header.start]))));
+            return Err(Error::Data(format!("{name}, line {}: {problem}", 1 + count_line_ends(&head[..header.start]))));
         }
     }
     let names = |header: &Row| distinct(header.fields[..guess.width].iter().map(String::as_str).collect());
@@ -100,7 +101,7 @@ struct Row {
     after_blank: bool,
     /// Whether all its fields are in quotes.
     quoted: bool,
-    /// Whether a space follows each separator.
+    /// Whether a space is beside each separator.
     padded: bool,
     flawed: bool,
 }
@@ -114,13 +115,16 @@ impl Row {
             let field = raw.strip_suffix(b"\r").unwrap_or(raw);
             row.end = row.next + field.len();
             row.quoted &= field.starts_with(b"\"");
-            row.padded &= row.fields.is_empty() || matches!(field, [] | [b' ' | b'"', ..]);
+            row.padded &= row.fields.is_empty()
+                || matches!(field, [] | [b' ' | b'"', ..])
+                || bytes[..row.next - 1].ends_with(b" ");
             row.flawed |= flaw.is_some();
             row.fields.push(unquote(escape_bytes(field).trim_start()).trim().to_string());
             row.next = bytes.len().min(end + 1);
             if bytes.get(end) != Some(&dialect.delimiter) || row.fields.len() > MOST_COLUMNS {
                 let text = &bytes[start..row.end];
-                row.padded &= text.windows(2).any(|pair| pair == [dialect.delimiter, b' ']);
+                row.padded &=
+                    text.windows(2).any(|pair| pair == [dialect.delimiter, b' '] || pair == [b' ', dialect.delimiter]);
                 return row;
             }
         }

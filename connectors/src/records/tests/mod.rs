@@ -72,7 +72,7 @@ impl Job {
             self.rejects.restart()?;
             let mut decoder = layout.decoder(&evidence.shape(&self.demand, &self.options)?);
             let decode = |chunk: &std::ops::Range<usize>| {
-                let line = layout.body_line() + count_lines(&input[layout.body_start()..chunk.start]);
+                let line = layout.body_line() + crate::input::count_line_ends(&input[layout.body_start()..chunk.start]);
                 let origin = Origin { name: "in".into(), input: 0, offset: 0, line };
                 let batch = decoder.decode(Buffer::from(&input[chunk.clone()]), &origin, &self.rejects)?;
                 batch.columns().iter().for_each(|column| column.to_data().validate_full().unwrap());

@@ -47,7 +47,7 @@ fn inference_keeps_different_values_apart() {
     ];
     check(&Job::csv(&[("v", Usage::Key)]), ',', &cases);
     check(&Job::new(Format::Csv, Rest::Typed, &[]), ',', &cases);
-    check(&Job::csv(&[("v", Usage::Key)]), ',', &[("é| e\u{301} ", "Utf8View: é é")]);
+    check(&Job::csv(&[("v", Usage::Key)]), ',', &[("é|e\u{301}|é ", "Utf8View: é é é ")]);
     check(&Job::csv(&[("v", Usage::Text)]), ',', &[("1.10| a", "Utf8View: 1.10  a")]);
 }
 
