@@ -64,6 +64,18 @@ impl Scratch {
         ran.stdout
     }
 
+    /// Checks what each script prints. In the expected text, `|` stands for a line end.
+    #[track_caller]
+    pub fn prints(&self, cases: &[(&str, &str)]) {
+        let wrong = cases.iter().filter_map(|(script, expected)| {
+            let ran = self.run(script);
+            let is_right = ran.status == Some(0) && ran.stdout == expected.replace('|', "\n") + "\n";
+            (!is_right).then(|| format!("{script}\n  expected {expected:?}\n  but got {ran:?}\n"))
+        });
+        let wrong: String = wrong.collect();
+        assert!(wrong.is_empty(), "\n{wrong}");
+    }
+
     /// Checks that a script exits with `status`, and that its error has these `words`.
     #[track_caller]
     pub fn refuses(&self, script: &str, status: i32, words: &[&str]) {

@@ -3,11 +3,17 @@
 mod background;
 mod checkpoints;
 mod common;
+mod engine;
 mod follow;
+mod formats;
 mod hadoop;
+mod library;
 mod sockets;
+mod sort;
 mod spark;
+mod spill;
 mod status;
 mod streams;
+mod tables;
 mod windows;
 mod wordcount;
