@@ -67,3 +67,8 @@ pub use crate::sort::Sort;
 pub use crate::spark::{SHUFFLED_BYTES, Spark};
 pub use crate::status::Status;
 pub use crate::time::{EventTime, ResultStream, Window};
+
+/// Runs the examples of the manual as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;
