@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanBufferBuilder, DictionaryArray, Int32Array};
-use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
+use arrow::buffer::{Buffer, NullBuffer};
 use arrow::datatypes::DataType;
 use bytes::{Buf, Bytes};
-use millrun_engine::{highest, vectorized};
+use millrun_engine::highest;
 use parquet::basic::{Encoding, Type};
 use parquet::column::page::{Page, PageReader};
 use parquet::file::metadata::ColumnChunkMetaData;
@@ -154,15 +154,11 @@ impl<V: Values> Flat<V> {
 
     /// Reads which of the next `rows` rows have a value, and says how many do.
     fn read_levels(&mut self, rows: usize, valid: &mut BooleanBufferBuilder) -> Outcome<usize> {
-        if !self.pages.nullable || self.levels.skip_run(1, rows)? {
-            valid.append_n(rows, true);
-            return Ok(rows);
+        if self.pages.nullable {
+            return self.levels.read_bits(rows, valid);
         }
-        let mut levels = Vec::new();
-        self.levels.read(rows, &mut levels)?;
-        let flags = vectorized(|| BooleanBuffer::collect_bool(rows, |row| levels[row] != 0));
-        valid.append_buffer(&flags);
-        Ok(flags.count_set_bits())
+        valid.append_n(rows, true);
+        Ok(rows)
     }
 
     /// The dictionary, if it has an entry for each of the codes.

@@ -1,5 +1,7 @@
 //! Parquet's mix of run lengths and bit packing, which holds dictionary codes and definition levels.
 
+use arrow::array::BooleanBufferBuilder;
+use arrow::util::bit_chunk_iterator::UnalignedBitChunk;
 use bytes::{Buf, Bytes};
 
 use super::cut_off;
@@ -29,15 +31,26 @@ impl Hybrid {
         Ok(Hybrid { data, width: width.into(), ..Hybrid::default() })
     }
 
-    /// Skips the next `count` numbers if one run shows that all of them are `number`.
-    pub fn skip_run(&mut self, number: u32, count: usize) -> Outcome<bool> {
-        if !self.spare.is_empty() {
-            return Ok(false);
+    /// Appends the next `count` numbers of one bit to `out`, and says how many were ones. A sequence is read either
+    /// in this way or by [`Hybrid::read`].
+    pub fn read_bits(&mut self, mut count: usize, out: &mut BooleanBufferBuilder) -> Outcome<usize> {
+        let mut ones = 0;
+        while count > 0 {
+            self.find_run()?;
+            let taken = count.min(self.left);
+            if let Some(bit) = self.repeated {
+                out.append_n(taken, bit != 0);
+                ones += taken * usize::from(bit != 0);
+            } else {
+                // A packed run is whole bytes, so what is left of it tells the place in the first one.
+                let start = self.left.wrapping_neg() % 8;
+                out.append_packed_range(start..start + taken, &self.data);
+                ones += UnalignedBitChunk::new(&self.data, start, taken).count_ones();
+                self.data.advance((start + taken) / 8);
+            }
+            (count, self.left) = (count - taken, self.left - taken);
         }
-        self.find_run()?;
-        let is_run = self.repeated == Some(number) && self.left >= count;
-        self.left -= if is_run { count } else { 0 };
-        Ok(is_run)
+        Ok(ones)
     }
 
     /// Appends the next `count` numbers to `out`.
@@ -63,6 +76,7 @@ impl Hybrid {
         Ok(())
     }
 
+    #[inline]
     fn find_run(&mut self) -> Outcome<()> {
         while self.left == 0 {
             let length = 1 + self.data.iter().take(5).position(|&byte| byte < 0x80).ok_or_else(cut_off)?;
