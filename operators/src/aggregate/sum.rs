@@ -194,8 +194,8 @@ impl Carries {
 trait Addend: Copy {
     /// Its low 64 bits.
     fn low(self) -> i64;
-    /// Its distance from zero, or one less; at least `i64::MAX` if it needs more than 64 bits.
-    fn magnitude(self) -> u64;
+    /// None of `values` is further from zero than this, unless it is `u64::MAX`.
+    fn bound(values: &[Self]) -> u64;
     fn narrow(self) -> Option<i64>;
     fn widen(self) -> i256;
 }
@@ -205,8 +205,8 @@ impl Addend for i64 {
         self
     }
 
-    fn magnitude(self) -> u64 {
-        (self ^ self >> 63) as u64
+    fn bound(values: &[i64]) -> u64 {
+        vectorized(|| values.iter().fold(0, |bits, value| bits | (value ^ (value >> 63)))) as u64 + 1
     }
 
     fn narrow(self) -> Option<i64> {
@@ -223,8 +223,12 @@ impl Addend for i128 {
         self as i64
     }
 
-    fn magnitude(self) -> u64 {
-        self.narrow().map_or(u64::MAX, i64::magnitude)
+    fn bound(values: &[i128]) -> u64 {
+        let mut bits = values.iter().fold(0, |bits, value| bits | value);
+        if bits < 0 {
+            bits = values.iter().fold(0, |bits, value| bits | (value ^ (value >> 127)));
+        }
+        u64::try_from(bits).map_or(u64::MAX, |bits| bits.saturating_add(1))
     }
 
     fn narrow(self) -> Option<i64> {
@@ -241,8 +245,8 @@ impl Addend for i256 {
         self.as_i128() as i64
     }
 
-    fn magnitude(self) -> u64 {
-        self.narrow().map_or(u64::MAX, i64::magnitude)
+    fn bound(_: &[i256]) -> u64 {
+        u64::MAX
     }
 
     fn narrow(self) -> Option<i64> {
@@ -295,11 +299,7 @@ impl<T: Tally> ExactSums<T> {
         rows: impl Fn(usize) -> i64,
     ) {
         let (values, carries) = (&values[..groups.len()], &mut self.carries);
-        let bound = vectorized(
-            #[inline(always)]
-            || values.iter().fold(0, |bits, value| bits | value.magnitude()),
-        )
-        .saturating_add(1);
+        let bound = A::bound(values);
         self.reach = self.reach.saturating_add(bound.saturating_mul(values.len() as u64));
         self.slots.advance_while(&mut self.filled, |slot| slot.0 != EMPTY);
         if self.reach <= i64::MAX as u64 && (self.filled >= group_count || (highest(groups) as usize) < self.filled) {

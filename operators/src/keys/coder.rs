@@ -1,5 +1,7 @@
 //! Numbers the distinct values of one column, in the order in which they first appear.
 
+use std::borrow::Cow;
+
 use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, DictionaryArray, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{cast, take};
@@ -22,14 +24,8 @@ struct Direct {
 }
 
 impl Direct {
-    /// Fills in the numbers that are known, and lists the other rows.
-    fn look_up<T: Copy>(
-        &self,
-        keys: &[T],
-        index: impl Fn(T) -> u64,
-        nulls: Option<&NullBuffer>,
-        numbers: &mut [u32],
-    ) -> Vec<u32> {
+    /// Gives each of `keys` the number at its `index`, and says whether all were known.
+    fn look_up<T: Copy>(&self, keys: &[T], index: impl Fn(T) -> u64, numbers: &mut [u32]) -> bool {
         let known = self.numbers.as_slice();
         let number = |key| usize::try_from(index(key)).ok().and_then(|index| known.get(index)).map_or(UNKNOWN, |n| *n);
         let ((key_blocks, last_keys), (blocks, last)) = (keys.as_chunks::<8>(), numbers.as_chunks_mut::<8>());
@@ -37,13 +33,7 @@ impl Direct {
             keys.iter().zip(block).for_each(|(&key, slot)| *slot = number(key));
         }
         last_keys.iter().zip(last).for_each(|(&key, slot)| *slot = number(key));
-        if let Some(nulls) = nulls.filter(|nulls| nulls.null_count() > 0) {
-            (!nulls.inner()).set_indices().for_each(|row| numbers[row] = UNKNOWN);
-        } else if highest(numbers) != UNKNOWN {
-            return Vec::new();
-        }
-        let unknown = vectorized(|| BooleanBuffer::collect_bool(numbers.len(), |row| numbers[row] == UNKNOWN));
-        unknown.set_indices_u32().collect()
+        highest(numbers) != UNKNOWN
     }
 
     fn remember(&mut self, index: u64, number: u32) {
@@ -81,27 +71,26 @@ impl Numbering {
         }
         let base = self.base as u64;
         let index = |word: T| word.into().wrapping_sub(base);
-        let missed = self.direct.look_up(words, index, nulls, numbers);
-        if missed.is_empty() {
+        let nulls = nulls.filter(|nulls| nulls.null_count() > 0);
+        if self.direct.look_up(words, index, numbers) && nulls.is_none() {
             return;
         }
+        nulls.iter().for_each(|nulls| (!nulls.inner()).set_indices().for_each(|row| numbers[row] = UNKNOWN));
+        let unknown = vectorized(|| BooleanBuffer::collect_bool(numbers.len(), |row| numbers[row] == UNKNOWN));
+        let missed: Vec<u32> = unknown.set_indices_u32().collect();
         let views: Vec<u128> = missed.iter().map(|&row| view(words[row as usize])).collect();
         let is_valid = |row: &u32| nulls.is_none_or(|nulls| nulls.is_valid(*row as usize));
         let missed_nulls = nulls.map(|_| missed.iter().map(is_valid).collect::<NullBuffer>());
         let keys = Views { views: &views, buffers: &[], nulls: missed_nulls.as_ref() };
-        self.intern_missed(keys, &missed, numbers, |row| index(words[row]));
-        self.fit_direct(missed.iter().filter(|row| is_valid(row)).map(|&row| words[row as usize].into()));
-    }
-
-    fn intern_missed(&mut self, keys: Views<'_>, missed: &[u32], numbers: &mut [u32], index: impl Fn(usize) -> u64) {
         let mut found = vec![0; missed.len()];
         self.interner.intern(keys, &mut found);
-        for (at, (&row, number)) in missed.iter().zip(found).enumerate() {
-            numbers[row as usize] = number;
-            if keys.nulls.is_none_or(|nulls| nulls.is_valid(at)) {
-                self.direct.remember(index(row as usize), number);
+        for (row, number) in missed.iter().zip(found) {
+            numbers[*row as usize] = number;
+            if is_valid(row) {
+                self.direct.remember(index(words[*row as usize]), number);
             }
         }
+        self.fit_direct(missed.iter().filter(|row| is_valid(row)).map(|&row| words[row as usize].into()));
     }
 
     /// Sizes the direct table for the integers so far, or gives it up if they are too far apart.
@@ -176,15 +165,34 @@ impl Coder {
         let values = column.values();
         if !self.dictionary.as_ref().is_some_and(|known| known.to_data().ptr_eq(&values.to_data())) {
             self.dictionary = Some(values.clone());
-            self.numbering.direct.numbers = vec![UNKNOWN; values.len()];
+            self.numbering.direct.numbers = vec![UNKNOWN; values.len() + 1];
         }
-        let codes = column.keys().values();
-        let missed = self.numbering.direct.look_up(codes, |code| u64::from(code as u32), column.nulls(), numbers);
-        if !missed.is_empty() {
-            let missed = UInt32Array::from(missed);
-            let bytes = as_bytes(&cast(&take(values, &take(column.keys(), &missed, None)?, None)?, &self.data_type)?);
-            self.numbering.intern_missed(views_of(&bytes), missed.values(), numbers, |row| codes[row] as u64);
+        let mut codes = Cow::Borrowed(&column.keys().values()[..]);
+        if let Some(nulls) = column.nulls().filter(|nulls| nulls.null_count() > 0) {
+            // Null takes the code after the last.
+            let codes = codes.to_mut();
+            (!nulls.inner()).set_indices().for_each(|row| codes[row] = values.len() as i32);
         }
+        let (Numbering { interner, direct, .. }, index) = (&mut self.numbering, |code: i32| u64::from(code as u32));
+        if direct.look_up(&codes, index, numbers) {
+            return Ok(());
+        }
+        let mut firsts = Vec::new();
+        for (row, &code) in codes.iter().enumerate() {
+            if direct.numbers[code as usize] == UNKNOWN {
+                direct.numbers[code as usize] = 0;
+                firsts.push(row as u32);
+            }
+        }
+        let (mut found, firsts) = (vec![0; firsts.len()], UInt32Array::from(firsts));
+        let bytes = as_bytes(&cast(&take(values, &take(column.keys(), &firsts, None)?, None)?, &self.data_type)?);
+        interner.intern(views_of(&bytes), &mut found);
+        firsts
+            .values()
+            .iter()
+            .zip(found)
+            .for_each(|(&row, number)| direct.remember(index(codes[row as usize]), number));
+        direct.look_up(&codes, index, numbers);
         Ok(())
     }
 

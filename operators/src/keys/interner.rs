@@ -11,12 +11,13 @@
 //! So one load and one comparison settle a short key, which most are.
 
 use std::hash::BuildHasher;
+use std::hint::select_unpredictable;
 
 use arrow::array::{BinaryViewArray, make_view};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
 use foldhash::fast::RandomState;
 
-use super::stride::{self, INLINE, NO_HASHES, NUMBER, STRIDE};
+use super::stride::{self, Hashes, INLINE, NO_HASHES, NUMBER, Rows, STRIDE};
 use crate::cpu::{large_table, prefetch};
 
 const LONG: u128 = 13;
@@ -33,7 +34,6 @@ const MAX_ARENA: usize = 1 << 31;
 const SPARSE_SLOTS: usize = 1 << 16;
 /// From this many slots, a collision costs less than the memory that would avoid it.
 const DENSE_SLOTS: usize = 1 << 21;
-const CACHED_ARENA: usize = 128 << 10;
 
 /// A key of up to 96 bits as a view.
 pub fn short_view(bits: u128) -> u128 {
@@ -98,25 +98,34 @@ impl Interner {
             });
             let mut missed = long.clone();
             stride::probe(&self.slots, views, &hashes, numbers, &mut missed);
-            if self.slots.len() > SPARSE_SLOTS {
-                // A search that goes on may reach the next cache line.
-                missed.for_each(|row| prefetch(self.slots.as_ptr().wrapping_add(self.first_choice(hashes[row]) + 3)));
-            }
-            if self.arena.len() > CACHED_ARENA {
-                long.for_each(|row| {
-                    let slot = self.slots[self.first_choice(hashes[row])];
-                    prefetch(self.arena.as_ptr().wrapping_add((slot >> 96) as usize));
+            nulls.iter().for_each(|nulls| (!nulls.inner()).set_indices().for_each(|row| missed.add(row, true)));
+            self.fetch(&missed, 0, &hashes);
+            for block in 0..views.len().div_ceil(64) {
+                self.fetch(&missed, block + 1, &hashes);
+                missed.for_each_in(block, |row| {
+                    numbers[row] = match views[row] {
+                        _ if !is_valid(row) => self.short(NULL, self.short_hash(NULL)),
+                        view if view as u32 <= INLINE => self.short(view, hashes[row]),
+                        view => self.long(keys.long_bytes(view), hashes[row]),
+                    };
                 });
             }
-            nulls.iter().for_each(|nulls| (!nulls.inner()).set_indices().for_each(|row| missed.add(row, true)));
-            missed.for_each(|row| {
-                numbers[row] = match views[row] {
-                    _ if !is_valid(row) => self.short(NULL, self.short_hash(NULL)),
-                    view if view as u32 <= INLINE => self.short(view, hashes[row]),
-                    view => self.long(keys.long_bytes(view), hashes[row]),
-                };
-            });
         }
+    }
+
+    /// Starts to load what a search for these rows needs next: later slots, and the bytes of a long key.
+    #[inline(always)]
+    fn fetch(&self, rows: &Rows, block: usize, hashes: &Hashes) {
+        if self.slots.len() < SPARSE_SLOTS {
+            return;
+        }
+        rows.for_each_in(block, |row| {
+            let index = self.first_choice(hashes[row]);
+            prefetch(self.slots.as_ptr().wrapping_add(index + 3));
+            let place = select_unpredictable(self.slots[index] & TAG == LONG, (self.slots[index] >> 64) as u64, 0);
+            let (start, length) = (self.arena.as_ptr().wrapping_add((place >> 32) as usize), place as u32 as usize);
+            [0, length / 2, length].into_iter().for_each(|at| prefetch(start.wrapping_add(at)));
+        });
     }
 
     #[inline(always)]

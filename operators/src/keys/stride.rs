@@ -27,15 +27,19 @@ impl Rows {
         self.0[row / 8] |= u8::from(is_member) << (row % 8);
     }
 
+    /// Visits those of the 64 rows of a `block`. There are none past the stride.
+    #[inline(always)]
+    pub fn for_each_in(&self, block: usize, mut visit: impl FnMut(usize)) {
+        let mut rest = self.0.as_chunks().0.get(block).map_or(0, |word| u64::from_le_bytes(*word));
+        while rest != 0 {
+            visit(block * 64 + rest.trailing_zeros() as usize);
+            rest &= rest - 1;
+        }
+    }
+
     #[inline(always)]
     pub fn for_each(&self, mut visit: impl FnMut(usize)) {
-        for (index, word) in self.0.as_chunks().0.iter().enumerate() {
-            let mut rest = u64::from_le_bytes(*word);
-            while rest != 0 {
-                visit(index * 64 + rest.trailing_zeros() as usize);
-                rest &= rest - 1;
-            }
-        }
+        (0..STRIDE / 64).for_each(|block| self.for_each_in(block, &mut visit));
     }
 }
 
