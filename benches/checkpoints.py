@@ -102,7 +102,9 @@ def measure_overhead(bench: Bench, grace: str) -> None:
     events = Dataset(bench.data / "followed.csv", write)
     events.warm()
     job = ["aggregate", "--follow", *live.CSV_EVENTS, *live.SUM_BY_KEY, *streams.WINDOWS["tumbling"], "--grace", grace]
-    variants = {"plain": [], "saving": ["--checkpoint", "ck", "--checkpoint-every", "1s"]}
+    # One a second may cost less than runs differ by, so ten a second show the trend.
+    periods = ["1s", "100ms"]
+    variants = {"plain": [], **{every: ["--checkpoint", "ck", "--checkpoint-every", every] for every in periods}}
     seconds: dict[str, list[float]] = {name: [] for name in variants}
     for _ in range(bench.options.repeat):
         for name, flags in variants.items():
@@ -112,13 +114,14 @@ def measure_overhead(bench: Bench, grace: str) -> None:
                 started.until(lambda: started.has_printed(b"the last"))
                 seconds[name].append(time.perf_counter() - start)
     log(f"overhead {grace}: {seconds}")
-    rows = [streams.window_rows([bench.temp / name / "results"]) for name in variants]
-    if difference := answers.difference(rows[0], rows[1], 0):
-        bench.fail(f"checkpoints change the results\n{difference}")
-    plain, saving = (min(seconds[name]) for name in variants)
-    cost = (1 - plain / saving) * 100
-    value = f"{cost:.1f}% ({plain:.2f} s to {saving:.2f} s, {checkpoint(bench.temp / 'saving')[0]} checkpoints)"
-    bench.report.add_figure(f"Cost of a checkpoint a second, --grace {grace}", value, "under 5%", cost < 5)
+    expected, plain = streams.window_rows([bench.temp / "plain/results"]), min(seconds["plain"])
+    for every in periods:
+        if difference := answers.difference(expected, streams.window_rows([bench.temp / every / "results"]), 0):
+            bench.fail(f"checkpoints change the results\n{difference}")
+    costs = [(1 - plain / min(seconds[every])) * 100 for every in periods]
+    taken = [checkpoint(bench.temp / every)[0] for every in periods]
+    value = f"{costs[0]:.1f}% for {taken[0]} in {plain:.2f} s; {costs[1]:.1f}% for {taken[1]}, one every 100 ms"
+    bench.report.add_figure(f"Cost of a checkpoint a second, --grace {grace}", value, "under 5%", costs[0] < 5)
 
 
 def measure_resume(bench: Bench, name: str, flags: list[str]) -> None:

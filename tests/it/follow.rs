@@ -72,6 +72,16 @@ fn rotations_that_were_never_seen_are_read_and_those_from_before_the_job_are_not
 }
 
 #[test]
+fn a_short_file_that_was_replaced_is_new_but_not_one_whose_folder_was_copied() {
+    let scratch = Scratch::new(&[("in/app.log", "a\n")]);
+    for change in ["true", "mv in/app.log away; echo a > in/app.log", "mv in old; cp -r old in; echo b >> in/app.log"] {
+        scratch.ok(change);
+        scratch.catch_up("map in/app.log --follow");
+    }
+    assert_eq!(scratch.read(".stdout"), "a\na\nb\n");
+}
+
+#[test]
 fn a_line_counts_once_it_is_whole_and_a_rewritten_file_is_new() {
     let scratch = Scratch::new(&[("app.log", "one\ntw")]);
     let mut job = scratch.start("map app.log --follow");

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use millrun_engine::{Error, Result, micros};
 
-use super::mark::{Bytes, FileId, Mark, Stamp, WINDOW};
+use super::mark::{Bytes, FileId, Mark, Stamp, WINDOW, folder_id};
 use super::names::{kin_of, originals};
 use super::survey::{Siblings, Sighting, Survey};
 use super::tail::{Record, Standing};
@@ -251,7 +251,10 @@ impl Ledger {
             let is_kin = match is_successor {
                 _ if record.mark.length == 0 => false,
                 true if was_truncated => false,
-                true => record.mark.length >= TELLING_BYTES || moment == Moment::Return && lost.contains(&record.input),
+                true => {
+                    record.mark.length >= TELLING_BYTES
+                        || lost.contains(&record.input) && record.folder != folder_id(path)
+                }
                 false => {
                     record.mark.length >= TELLING_BYTES
                         || is_renamed
@@ -293,7 +296,7 @@ impl Ledger {
         let Some(record) = self.records.get_mut(&input) else { return };
         (record.path, record.id, record.stamp) = (seen.path.clone(), seen.id, seen.stamp);
         (record.standing, record.is_done) = (Standing::Present, record.is_ignored());
-        record.mark = shorter.unwrap_or(record.mark);
+        (record.mark, record.folder) = (shorter.unwrap_or(record.mark), folder_id(&seen.path));
         self.changes.extend([Change::Replaced(input), Change::Grew(input)]);
     }
 

@@ -23,6 +23,12 @@ pub(super) fn id_of(about: &Metadata) -> FileId {
     (about.dev(), about.ino(), born.map_or(0, |born| born.as_nanos() as u64))
 }
 
+/// That of the folder that `path` is in.
+pub(super) fn folder_id(path: &Path) -> FileId {
+    let folder = Path::new(".").join(path.parent().unwrap_or(path));
+    folder.metadata().map(|about| id_of(&about)).unwrap_or_default()
+}
+
 /// What changes when a file is written to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Stamp {

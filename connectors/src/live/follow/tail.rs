@@ -10,7 +10,7 @@ use millrun_engine::{IoContext, Origin, Result};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde_json::{Value, json};
 
-use super::mark::{Bytes, FileId, Mark, Stamp, WINDOW, id_of};
+use super::mark::{Bytes, FileId, Mark, Stamp, WINDOW, folder_id, id_of};
 use super::survey::Sighting;
 use crate::input::{Block, Transcoding, folder_columns};
 use crate::live::intake::{Bookmark, Intake, Rules};
@@ -35,6 +35,8 @@ pub(super) struct Record {
     pub first_path: PathBuf,
     pub path: PathBuf,
     pub id: FileId,
+    /// That of its folder, which changes only if all is copied or mounted anew.
+    pub folder: FileId,
     pub stamp: Stamp,
     pub format: Format,
     pub mark: Mark,
@@ -75,6 +77,7 @@ impl Record {
             first_path,
             path,
             id,
+            folder: folder_id(&seen.path),
             stamp,
             format,
             mark,
@@ -105,7 +108,7 @@ impl Record {
         let Record { input, id, stamp, mark, position, hole, bookmark, skipped, is_done, .. } = self;
         json!({
             "input": input, "first path": path(&self.first_path), "path": path(&self.path), "id": id,
-            "stamp": (stamp.size, stamp.modified), "format": self.format.name(),
+            "folder": self.folder, "stamp": (stamp.size, stamp.modified), "format": self.format.name(),
             "mark": (mark.length, mark.head, mark.tail), "position": position, "hole": hole,
             "bookmark": bookmark.encode(),            "skipped": skipped, "done": is_done,
             "standing": STANDINGS.iter().find(|(standing, _)| *standing == self.standing).map(|(_, name)| name),
@@ -121,6 +124,7 @@ impl Record {
             first_path: path(&saved["first path"])?,
             path: path(&saved["path"])?,
             id: serde_json::from_value(saved["id"].take()).ok()?,
+            folder: serde_json::from_value(saved["folder"].take()).ok()?,
             stamp: Stamp { size, modified },
             format: saved["format"].as_str()?.parse().ok()?,
             mark: Mark { length, head, tail },
