@@ -76,7 +76,9 @@ def append(path: Path, data: bytes) -> None:
 def checkpoint(folder: Path) -> tuple[int, object]:
     """The number of the last checkpoint, and how far it has read."""
     manifest = folder / "ck/checkpoint.json"
-    saved = json.loads(manifest.read_text())["checkpoint"] if manifest.exists() else {"number": 0, "state": {}}
+    if not manifest.exists():
+        return 0, None
+    saved = json.loads(manifest.read_text())["checkpoint"]
     return saved["number"], saved["state"].get("positions")
 
 
