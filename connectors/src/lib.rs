@@ -15,3 +15,4 @@ pub use input::{
 };
 pub use live::{Begin, DEFAULT_IDLE, MAX_CONNECTIONS, MAX_STREAM_RECORD_BYTES, plan_stream};
 pub use output::{Depot, Handover, Output, REJECTED, Results, TotalsTable};
+pub use s3::has_used_s3;

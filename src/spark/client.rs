@@ -37,9 +37,7 @@ pub(super) fn run(spark: &Spark, plan: Plan, settings: &Settings, context: &Cont
     let mut inputs = Vec::new();
     let mut planned = Planned::new(plan, &mut inputs, context)?;
     claim(&spark.arguments)?;
-    let uses_s3 =
-        planned.cluster.handover.depot().uses_s3() || inputs.iter().any(|input| input.dataset.briefing().uses_s3());
-    let session = Session::start(spark, settings.memory.unwrap_or(task::DEFAULT_MEMORY), uses_s3, context)?;
+    let session = Session::start(spark, settings.memory.unwrap_or(task::DEFAULT_MEMORY), context)?;
     let mut client = Client::new(spark, session, inputs, context)?;
     if planned.cluster.sets_rows_aside {
         client.measure(&planned)?;

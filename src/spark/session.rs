@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use millrun_connectors::has_used_s3;
 use millrun_engine::{Context, Error, IoContext, Result, counter};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::TempDir;
@@ -58,8 +59,8 @@ pub(super) struct Session {
 }
 
 impl Session {
-    /// `memory` is that of a task. The tasks of a job that `uses_s3` get this process's settings for it.
-    pub fn start(spark: &Spark, memory: usize, uses_s3: bool, context: &Context) -> Result<Session> {
+    /// `memory` is that of a task. If planning has touched S3, tasks get this process's settings for it.
+    pub fn start(spark: &Spark, memory: usize, context: &Context) -> Result<Session> {
         let (mut submit, listener) = Submit::start(spark)?;
         let socket = loop {
             context.check_cancelled()?;
@@ -75,7 +76,7 @@ impl Session {
         let bytes = |text: &OsStr| text.as_bytes().to_vec();
         let is_shared =
             |name: &str| name.starts_with("AWS_") && !LOCAL_VARIABLES.iter().any(|own| name.starts_with(own));
-        let variables = std::env::vars_os().filter(|(name, _)| uses_s3 && name.to_str().is_some_and(is_shared));
+        let variables = std::env::vars_os().filter(|(name, _)| has_used_s3() && name.to_str().is_some_and(is_shared));
         let launch = serde_json::json!({
             "program": bytes(std::env::current_exe().at("finding this program")?.as_os_str()),
             "arguments": Vec::from_iter(spark.arguments.iter().map(|argument| bytes(argument))),

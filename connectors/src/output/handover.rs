@@ -43,11 +43,6 @@ impl Depot {
     pub fn is_written_by_tasks(&self) -> bool {
         matches!(self.place, Place::Folder(_) | Place::S3)
     }
-
-    /// Whether it is in S3.
-    pub fn uses_s3(&self) -> bool {
-        matches!(self.place, Place::S3)
-    }
 }
 
 /// The part that one process has in a job's output. The default is that of the process that commits.

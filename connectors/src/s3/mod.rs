@@ -33,6 +33,11 @@ const CANCEL_CHECK_PERIOD: Duration = Duration::from_millis(50);
 /// The buckets that this process has used, so that their connections and credentials are used again.
 static BUCKETS: LazyLock<Mutex<HashMap<String, Arc<dyn Bucket>>>> = LazyLock::new(Mutex::default);
 
+/// Whether this process has opened any input or output in S3.
+pub fn has_used_s3() -> bool {
+    !BUCKETS.lock().is_empty()
+}
+
 /// One version of an object.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Object {

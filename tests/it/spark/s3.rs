@@ -118,6 +118,13 @@ fn only_one_attempt_at_each_part_is_committed() {
 }
 
 #[test]
+#[ignore = "needs an S3 server"]
+fn tasks_get_the_keys_for_a_lookup_table() {
+    let (scratch, setup) = uploaded(100);
+    super::compare(&scratch, &format!("{STAND_IN}; {setup}"), "map sales.csv --lookup $s3/sales.csv --on id");
+}
+
+#[test]
 #[ignore = "needs Spark and an S3 server"]
 fn a_job_from_s3_to_s3_is_alike_on_real_spark() {
     s3_to_s3(REAL);

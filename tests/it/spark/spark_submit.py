@@ -5,6 +5,7 @@ It takes the liberties that Spark may: a task is run twice, and a shuffle's bloc
 `before` is a shell command to run ahead of the first task.
 """
 
+import os
 import random
 import runpy
 import subprocess
@@ -68,6 +69,9 @@ class Context:
 def main() -> None:
     settings = dict(argument.split("=", 1) for argument in sys.argv[:-2] if "=" in argument)
     subprocess.run(settings.get("before", ""), shell=True, check=True)
+    # Executors have an environment of their own. Wrong keys, unlike none, keep a client from looking for others.
+    for name in {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"} & os.environ.keys():
+        os.environ[name] = "not-passed-on"
     conf = SimpleNamespace(get=settings.get, contains=settings.get, setIfMissing=settings.setdefault, setAppName=str)
     sys.modules["pyspark"] = ModuleType("pyspark")
     vars(sys.modules["pyspark"]).update(

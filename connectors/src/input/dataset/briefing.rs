@@ -58,13 +58,6 @@ pub(super) struct Lessons {
     own: Option<Vec<usize>>,
 }
 
-impl Briefing {
-    /// Whether any of the files is in S3.
-    pub fn uses_s3(&self) -> bool {
-        self.files.iter().any(|file| file.object.is_some())
-    }
-}
-
 impl Input {
     /// As [`Input::open`], for a job whose tasks will be given a [`Dataset::briefing`].
     pub fn open_to_brief(&self, context: &Context) -> Result<Dataset> {
