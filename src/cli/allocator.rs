@@ -1,17 +1,20 @@
 //! The command's allocator, and how much it may keep beyond what a job uses.
 
+use millrun::Context;
 use mimalloc::sys::mi_option_purge_delay;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Below this limit there is no room for huge pages, whose unused parts add about 60 MiB, or to keep freed memory.
-const TIGHT: usize = 192 << 20;
+/// Huge pages and freed memory that is kept for reuse add tens of MiB, and more for each thread. Only a limit of this
+/// much, and more for each lane, has room for them.
+const ROOMY: usize = 192 << 20;
+const ROOMY_PER_LANE: usize = 32 << 20;
 const PURGE_MILLISECONDS: std::ffi::c_long = 2;
 
-/// Trades some speed for a lower peak, if the job's memory `limit` is tight.
-pub fn fit(limit: usize) {
-    if limit < TIGHT {
+/// Trades some speed for a lower peak, if the job's memory limit is tight.
+pub fn fit(job: &Context) {
+    if job.memory() < ROOMY + job.lanes() * ROOMY_PER_LANE {
         mimalloc::option_set(mi_option_purge_delay, PURGE_MILLISECONDS);
         // A kernel that refuses this has no huge pages to turn off.
         #[cfg(target_os = "linux")]

@@ -148,7 +148,6 @@ pub struct Resources {
 impl Resources {
     pub fn settings(&self) -> Settings {
         let memory = self.memory.map(|size| usize::try_from(size.as_u64()).unwrap_or(usize::MAX));
-        memory.into_iter().for_each(super::allocator::fit);
         Settings { threads: self.threads, memory, temp_dir: self.temp_dir.clone(), ..Settings::default() }
     }
 }

@@ -41,6 +41,7 @@ pub fn supervise<T: Send + 'static>(job: Job<T>, prints_results: bool, status: O
         let _ = writeln!(std::io::stderr(), "millrun: status at http://{}/", status.address());
     }
     let running = job.start()?;
+    super::allocator::fit(running.context());
     status.iter().for_each(|status| status.show(running.context()));
     let context = running.context().clone();
     std::thread::spawn(move || {
