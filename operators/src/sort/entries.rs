@@ -8,6 +8,9 @@ pub(super) struct Entry {
     pub row: u32,
 }
 
+/// An entry and its place in the radix sort's scratch.
+pub(super) const BYTES_PER_ROW: usize = 2 * size_of::<Entry>();
+
 const PIECE: usize = 7;
 /// Up to this many rows are sorted by comparing their whole keys.
 const FEW: usize = 4;

@@ -12,7 +12,7 @@ use arrow::datatypes::SchemaRef;
 use millrun_engine::Result;
 use parking_lot::Mutex;
 
-use super::entries::Entry;
+use super::entries::{BYTES_PER_ROW, Entry};
 use super::keys::{KeyEncoder, Keyed, SortKey};
 use super::sorted::Sorted;
 use crate::batch::rows_within;
@@ -79,9 +79,11 @@ pub(super) struct Slicer {
 impl Slicer {
     /// Ranges take `memory` at most; with `large`, they take all of it.
     pub fn new(schema: SchemaRef, keys: &[SortKey], runs: Vec<Run>, memory: usize, large: bool) -> Result<Slicer> {
+        let (rows, bytes) = runs.iter().fold((0, 0), |(rows, bytes), run| (rows + run.rows, bytes + run.bytes));
+        let row_bytes = bytes / rows.max(1) + 1;
+        let memory = (memory * row_bytes / (row_bytes + BYTES_PER_ROW)).max(1);
         let range_bytes = if large { memory } else { (runs.len() * BYTES_PER_RUN).max(MIN_RANGE_BYTES).min(memory) };
-        let batch_rows =
-            rows_within(OUTPUT_BYTES, runs.iter().map(|run| run.rows).sum(), runs.iter().map(|run| run.bytes).sum());
+        let batch_rows = rows_within(OUTPUT_BYTES, rows, bytes);
         let (encoder, open) = (KeyEncoder::new(&schema, keys)?, vec![None; runs.len()]);
         let mut slicer =
             Slicer { schema, encoder, runs, starts: BinaryHeap::new(), open, lower: None, range_bytes, batch_rows };
@@ -132,7 +134,7 @@ pub(super) struct KeyRange {
 impl KeyRange {
     /// Loads and sorts the range, to give its first `columns` columns.
     pub fn sort(self, columns: usize) -> Result<Merged> {
-        let (mut sources, mut entries) = (Vec::new(), Vec::new());
+        let mut sources = Vec::new();
         // New blocks come first, which leaves another lane time to finish loading the carried ones.
         for (index, shared) in self.blocks.iter().enumerate().rev() {
             let block = shared.load(&self.encoder)?;
@@ -144,6 +146,7 @@ impl KeyRange {
             }
         }
         sources.reverse();
+        let mut entries = Vec::with_capacity(sources.iter().map(|(_, rows)| rows.len()).sum());
         for (source, (_, rows)) in sources.iter().enumerate() {
             entries.extend(rows.clone().map(|row| Entry::new(source, row)));
         }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::UInt32Type;
 use millrun_engine::{Context, Result, Share, batch_bytes};
 
-use super::entries::Entry;
+use super::entries::{BYTES_PER_ROW, Entry};
 use super::keys::{KeyEncoder, Keyed};
 use super::merge::{Cursor, Run, Slicer};
 use super::sorted::Sorted;
@@ -22,8 +23,6 @@ const MIN_LIMITED_RUN_BYTES: usize = 2 << 20;
 /// Each block has a Parquet footer, whose cost grows with the columns.
 const BLOCK_BYTES_PER_COLUMN: usize = 48 << 10;
 const MIN_BLOCK_BYTES: usize = 160 << 10;
-/// An entry and its place in the radix sort's scratch.
-const BYTES_PER_ROW: usize = 2 * size_of::<Entry>();
 const BYTES_PER_ARRAY: usize = 256;
 
 /// The writing half of the external sort.
@@ -157,6 +156,7 @@ impl Sorter {
     ) -> Result<()> {
         let block_rows = rows_within(self.block_bytes(), 1, row_bytes);
         while !trim.is_full() {
+            let block_rows = if run.blocks.is_empty() { staggered(block_rows) } else { block_rows };
             let Some((first_key, batch)) = sorted.next(block_rows.min(trim.room()))? else { break };
             let batch = trim.apply(batch)?;
             let rows = batch.num_rows();
@@ -235,4 +235,12 @@ impl Sorter {
         let runs = self.take_runs(1)?.remove(&0).unwrap_or_default();
         Ok(Cursor::new(self.slicer(runs)?, self.plan.shown))
     }
+}
+
+/// The size of a run's first block, from 1 to `rows`, spread evenly over all runs. Blocks of runs with like keys would
+/// otherwise end together, and one range of the merge would then take a whole block of every run.
+fn staggered(rows: usize) -> usize {
+    const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+    static FRACTION: AtomicU32 = AtomicU32::new(u32::MAX);
+    1 + ((u64::from(FRACTION.fetch_add(GOLDEN_RATIO, Relaxed)) * rows as u64) >> 32) as usize
 }
