@@ -75,6 +75,7 @@ impl Job {
                 stream: flow.stream.is_some(),
                 running_totals: flow.running_totals(),
             };
+            let output = flow.result_keys().into_iter().fold(output.clone(), Output::key_columns);
             output.plan(&mut planner.graph, flow.stage, &results)
         })
     }

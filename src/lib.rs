@@ -44,7 +44,9 @@ mod status;
 mod time;
 
 pub use arrow;
-pub use millrun_connectors::{Begin, Codec, Format, Input, Output};
+#[cfg(feature = "kafka")]
+pub use millrun_connectors::rdkafka;
+pub use millrun_connectors::{Begin, Codec, Format, Input, KafkaSettings, Output};
 pub use millrun_engine::{
     BoxError, CHECKPOINT_FORMAT, Checkpoint, Checkpoints, Clock, Context, Error, LastCheckpoint, Outbox, Packet,
     Result, Saved, Settings, Sink, Snapshot, Source, Stats, Step, Usage, counter, printable,

@@ -2,6 +2,7 @@
 
 mod format;
 mod input;
+mod kafka;
 mod live;
 mod output;
 pub mod records;
@@ -13,6 +14,10 @@ pub use input::{
     Block, Briefing, Chunk, Cutter, Dataset, Extent, Findings, Framing, Input, LINE, LineFraming, Split, WordFraming,
     line_offsets, split_lines,
 };
+pub use kafka::KafkaSettings;
 pub use live::{Begin, DEFAULT_IDLE, MAX_CONNECTIONS, MAX_STREAM_RECORD_BYTES, plan_stream};
 pub use output::{Depot, Handover, Output, REJECTED, Results, TotalsTable};
+/// The Kafka client, whose mock cluster serves to test a job.
+#[cfg(feature = "kafka")]
+pub use rdkafka;
 pub use s3::has_used_s3;

@@ -2,6 +2,7 @@
 
 mod allocator;
 mod commands;
+mod kafka;
 mod options;
 mod run;
 mod schema;

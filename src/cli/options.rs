@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
-use millrun::{Begin, Checkpoint, Format, Input, Output, Settings};
+use millrun::{Begin, Checkpoint, Format, Input, KafkaSettings, Output, Settings};
+
+use super::kafka::{KafkaOptions, settings_file};
 
 #[derive(Args)]
 pub struct InputOptions {
@@ -13,6 +15,8 @@ pub struct InputOptions {
     inputs: Vec<PathBuf>,
     #[command(flatten)]
     pub reading: Reading,
+    #[command(flatten)]
+    kafka: KafkaOptions,
 }
 
 #[derive(Args)]
@@ -83,6 +87,7 @@ impl InputOptions {
     pub fn input(&self) -> Input {
         let reading = &self.reading;
         let mut input = self.inputs[1..].iter().fold(Input::new(&self.inputs[0]), Input::and);
+        input = input.kafka_settings(self.kafka.settings());
         input = with(input, reading.format, Input::format);
         input = with(input, reading.encoding.clone(), Input::encoding);
         input = with(input, reading.delimiter, Input::delimiter);
@@ -101,7 +106,7 @@ impl InputOptions {
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
 pub struct OutputOptions {
-    /// A file, by its extension, or else a folder of parts [default: standard output]
+    /// A file, by its extension, kafka://BROKERS/TOPIC, or else a folder of parts [default: standard output]
     #[arg(short, long, value_name = "PATH")]
     output: Option<PathBuf>,
     /// text, csv, tsv, jsonl, parquet or arrow [default: by extension]
@@ -116,6 +121,9 @@ pub struct OutputOptions {
     /// The number of parts; it does not limit parallelism
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub reducers: usize,
+    /// The settings for -o, in place of all the others, where that is another cluster
+    #[arg(long, value_name = "FILE", value_parser = settings_file(), help_heading = "Kafka")]
+    output_kafka_config: Option<KafkaSettings>,
 }
 
 impl OutputOptions {
@@ -184,6 +192,11 @@ impl JobOptions {
     pub fn settings(&self) -> Settings {
         let checkpoint = |folder| with(Checkpoint::new(folder), self.checkpoint_every, Checkpoint::every);
         Settings { checkpoint: self.checkpoint.as_ref().map(checkpoint), ..self.resources.settings() }
+    }
+
+    pub fn output(&self) -> Output {
+        let kafka = self.output.output_kafka_config.clone().unwrap_or_else(|| self.input.kafka.settings());
+        self.output.output().kafka_settings(kafka)
     }
 
     pub fn input(&self) -> Input {

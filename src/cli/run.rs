@@ -15,7 +15,7 @@ use super::stream_status::StreamStatus;
 const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
 
 pub fn run(pipeline: Pipeline, options: &JobOptions) -> Result<()> {
-    let job = pipeline.write(options.output.output()).settings(options.settings());
+    let job = pipeline.write(options.output()).settings(options.settings());
     let job = super::options::with(job, options.cluster.spark(), Job::spark);
     if millrun::Spark::is_task() && options.cluster.spark().is_some() {
         return job.run().map(drop);

@@ -13,6 +13,9 @@ const SAMPLES: usize = 4;
 /// A thread that works for this much of the time holds the job back.
 const SATURATED: f64 = 0.6;
 
+/// Threads with this much of the highest load count as just as busy.
+const NEARLY: f64 = 0.9;
+
 /// A job, and how it stood a moment ago.
 pub(super) struct Watch {
     context: Context,
@@ -102,7 +105,7 @@ impl Rates {
     }
 }
 
-/// The busiest actor of the busiest thread, if that thread is saturated. The actors of a lane share one thread.
+/// The busiest actor on the busiest threads, if those are saturated. The actors of a lane share one thread.
 fn bottleneck(stages: &[(StageReading, Vec<Rates>)]) -> Option<(usize, usize)> {
     let on_lanes = |stage: &StageReading| stage.placement == Placement::Lanes;
     let lane_load = |lane: usize| -> f64 {
@@ -113,8 +116,8 @@ fn bottleneck(stages: &[(StageReading, Vec<Rates>)]) -> Option<(usize, usize)> {
             ((index, lane), if on_lanes(stage) { lane_load(lane) } else { rates.busy }, rates.busy)
         })
     });
-    let busiest = actors.max_by(|a, b| a.1.total_cmp(&b.1).then(a.2.total_cmp(&b.2)));
-    busiest.filter(|(_, load, _)| *load >= SATURATED).map(|(actor, ..)| actor)
+    let least = actors.clone().map(|(_, load, _)| load * NEARLY).fold(SATURATED, f64::max);
+    actors.filter(|(_, load, _)| *load >= least).max_by(|a, b| a.2.total_cmp(&b.2)).map(|(actor, ..)| actor)
 }
 
 /// The memory that this process holds, on Linux. `sysinfo` would raise the limit on open files to find it out.

@@ -74,6 +74,8 @@ pub(crate) struct Stream {
     is_totals: bool,
     /// How a terminal can show such rows, for as long as they have this schema.
     table: Option<(TotalsTable, SchemaRef)>,
+    /// If these are results: how many leading columns are their window and key, and a schema that has those.
+    keys: Option<(usize, SchemaRef)>,
 }
 
 /// Where the rows of a stream get their time from.
@@ -100,6 +102,14 @@ impl Flow {
                 table.take().filter(|_| are_largest).map(|(table, schema)| (TotalsTable { limit, ..table }, schema));
         }
     }
+
+    /// If these are the results of a stream's reduce: the number of leading columns that say what a row is the result of.
+    pub fn result_keys(&self) -> Option<usize> {
+        let (count, schema) = self.stream.as_ref()?.keys.as_ref()?;
+        let [reduced, shown] =
+            [schema, &self.schema].map(|schema| schema.fields().iter().take(*count).map(|field| field.name()));
+        reduced.eq(shown).then_some(*count)
+    }
 }
 
 /// Makes the output of a live source a stream.
@@ -108,7 +118,7 @@ pub(crate) fn begin_stream(flow: Flow, planner: &mut Planner) -> Result<Flow> {
     let late_rows = Arc::new(LateRows(flow.rejects.clone().with_counter(context.counter(counter::LATE_ROWS))));
     let backoff = Backoff::new(context.lanes());
     let mut stream =
-        Stream { time: Time::Undecided, late_rows, backoff, is_whole: true, is_totals: false, table: None };
+        Stream { time: Time::Undecided, late_rows, backoff, is_whole: true, is_totals: false, table: None, keys: None };
     if planner.ahead.event_time.is_some() {
         return Ok(Flow { ordered: true, stream: Some(stream), ..flow });
     }

@@ -117,12 +117,14 @@ impl Reduce {
     pub fn concluded(&self, flow: Flow, keys: usize) -> Flow {
         let is_totals = !self.is_windowed();
         let table = is_totals.then(|| (TotalsTable { keys, limit: usize::MAX }, flow.schema.clone()));
+        let keys = Some((keys + if self.is_windowed() { 2 } else { 0 }, flow.schema.clone()));
         let conclude = |stream: Stream| Stream {
             time: Time::Carried,
             backoff: stream.backoff.unheard(),
             is_whole: false,
             is_totals,
             table,
+            keys,
             ..stream
         };
         Flow { stream: flow.stream.map(conclude), ..flow }

@@ -7,6 +7,8 @@ mod engine;
 mod follow;
 mod formats;
 mod hadoop;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod library;
 mod sockets;
 mod sort;
@@ -16,4 +18,6 @@ mod status;
 mod streams;
 mod tables;
 mod windows;
+#[cfg(not(feature = "kafka"))]
+mod without_kafka;
 mod wordcount;

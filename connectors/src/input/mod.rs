@@ -54,6 +54,7 @@ pub use span::Extent;
 pub(crate) use transcode::Transcoding;
 
 use crate::Format;
+use crate::kafka::is_kafka;
 use crate::records::{Options, Rejects};
 
 /// What a job reads. It is only a description, and does no I/O.
@@ -194,6 +195,7 @@ impl Input {
 
     /// Lists the files, or connects and binds, and makes the file of bad rows.
     pub fn open(&self, context: &Context) -> Result<Dataset> {
+        self.check_topics()?;
         let options = self.options()?;
         self.identify(context)?;
         self.check_begin()?;
@@ -245,8 +247,13 @@ impl Input {
 
     fn format_of(&self, path: &Path) -> Result<Format> {
         let has_fields = self.delimiter.is_some() || self.columns.is_some();
-        let implied =
-            Format::of_path(path).or(self.default_format).filter(|&format| format != Format::Text || !has_fields);
+        let implied = match is_kafka(path) {
+            // What follows a dot in a topic's name is no extension.
+            true => Some(Format::Jsonl).filter(|_| !has_fields),
+            false => {
+                Format::of_path(path).or(self.default_format).filter(|&format| format != Format::Text || !has_fields)
+            }
+        };
         let format = self.format.or(implied).unwrap_or(Format::Csv);
         if !self.lines_unless_columnar && self.pattern.is_none() {
             return Ok(format);

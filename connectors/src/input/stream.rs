@@ -1,5 +1,6 @@
 //! What an [`Input`] says and does if it is a stream.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use super::dataset::check_alike;
 use super::listing::STDIN;
 use super::{Dataset, Input};
 use crate::Format;
+use crate::kafka::{Address, KafkaSettings, is_kafka};
 use crate::live::{Begin, DEFAULT_IDLE, Endpoint, Followed, Live, is_address};
 use crate::records::{Options, Rejects};
 
@@ -24,6 +26,7 @@ pub(super) struct Streaming {
     /// Further files that the job writes.
     written: Vec<PathBuf>,
     rejects_folder: Option<PathBuf>,
+    kafka: KafkaSettings,
 }
 
 impl Default for Streaming {
@@ -36,6 +39,7 @@ impl Default for Streaming {
             begin: Begin::Start,
             written: Vec::new(),
             rejects_folder: None,
+            kafka: KafkaSettings::default(),
         }
     }
 }
@@ -45,6 +49,21 @@ impl Input {
     pub fn reconnect(mut self) -> Input {
         self.streaming.reconnect = true;
         self
+    }
+
+    /// Passes settings, such as those of TLS and SASL, to the client that reads a `kafka://` address.
+    pub fn kafka_settings(mut self, settings: KafkaSettings) -> Input {
+        self.streaming.kafka = settings;
+        self
+    }
+
+    /// Refuses a wrong `kafka://` address before anything can quote it, and a topic that would be read twice.
+    pub(super) fn check_topics(&self) -> Result<()> {
+        let mut seen = HashSet::new();
+        self.paths.iter().filter(|path| is_kafka(path)).try_for_each(|path| match Address::parse(path)? {
+            address if seen.insert(address.topic.clone()) => Ok(()),
+            address => Err(Error::Usage(format!("{address}: a job can read only one topic of each name"))),
+        })
     }
 
     /// How long a stream's input may give no rows before it stops holding the others back. `None` means for ever.
@@ -97,7 +116,7 @@ impl Input {
     }
 
     pub(super) fn check_begin(&self) -> Result<()> {
-        let has_topic = self.paths.iter().any(|path| path.to_string_lossy().starts_with("kafka://"));
+        let has_topic = self.paths.iter().any(|path| is_kafka(path));
         if self.streaming.begin == Begin::End && !self.streaming.follows && !has_topic {
             return Err(Error::Usage("--from end is for --follow and Kafka".into()));
         }
@@ -137,7 +156,14 @@ impl Input {
         };
         let rejects = rejects.checkpointed("bad-rows", context)?;
         let Streaming { reconnect, idle, .. } = self.streaming;
-        let sockets = addresses.iter().map(|path| Endpoint::socket(path, self.format_of(path)?, reconnect, context));
+        let sockets = addresses.iter().map(|path| match self.format_of(path)? {
+            #[cfg(feature = "kafka")]
+            format if is_kafka(path) => {
+                let topic = (Address::parse(path)?, self.streaming.kafka.clone());
+                Endpoint::topic(topic, format, (self.streaming.begin, reconnect), context)
+            }
+            format => Endpoint::socket(path, format, reconnect, context),
+        });
         let has_files = followed.is_some();
         let local =
             pipes.into_iter().map(Endpoint::pipe).chain(followed.map(|files| Endpoint::files(name.into(), files)));

@@ -13,6 +13,7 @@ use super::follow::Followed;
 use super::station::{block_on, until};
 use crate::Format;
 use crate::input::{Entry, interruptible};
+use crate::kafka::is_kafka;
 
 const CONNECT: &str = "tcp://";
 const LISTEN: &str = "listen://";
@@ -35,11 +36,13 @@ pub(super) enum Transport {
     Listener(TcpListener),
     Pipe(Arc<Entry>),
     Files(Followed),
+    #[cfg(feature = "kafka")]
+    Kafka(super::kafka::Topic),
 }
 
-/// Whether `path` is a `tcp://` or `listen://` address.
+/// Whether `path` is a `tcp://`, `listen://` or `kafka://` address.
 pub(crate) fn is_address(path: &Path) -> bool {
-    path.to_str().is_some_and(|text| text.starts_with(CONNECT) || text.starts_with(LISTEN))
+    is_kafka(path) || path.to_str().is_some_and(|text| text.starts_with(CONNECT) || text.starts_with(LISTEN))
 }
 
 impl Endpoint {
@@ -68,6 +71,11 @@ impl Endpoint {
 
     pub(super) fn has_files(&self) -> bool {
         matches!(self.transport, Transport::Files(_))
+    }
+
+    /// Whether it stands for any number of inputs, to which anyone may write.
+    pub(super) fn is_public(&self) -> bool {
+        !matches!(self.transport, Transport::Server(_) | Transport::Pipe(_) | Transport::Files(_))
     }
 
     pub(super) fn listener(&self) -> Option<&TcpListener> {

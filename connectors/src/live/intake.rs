@@ -24,7 +24,7 @@ pub const MAX_STREAM_RECORD_BYTES: usize = 16 << 20;
 const CROWDED_RECORD_BYTES: usize = 64 << 10;
 
 /// How much of an over-long record is set aside.
-const EXCERPT_BYTES: usize = 1 << 10;
+pub(super) const EXCERPT_BYTES: usize = 1 << 10;
 
 /// A longer head is looked at only at each tick, since doing so after every packet would be quadratic.
 const SHORT_HEAD_BYTES: usize = 64 << 10;
@@ -55,7 +55,7 @@ pub(super) struct Rules {
     pub options: Options,
     pub encoding: &'static Encoding,
     pub words_only: bool,
-    max_record_bytes: usize,
+    pub max_record_bytes: usize,
     max_unfinished_bytes: usize,
     unfinished_bytes: AtomicUsize,
 }

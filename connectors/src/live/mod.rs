@@ -12,6 +12,8 @@ mod intake;
 #[cfg(test)]
 mod intake_tests;
 mod judge;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod link;
 mod positions;
 mod queue;
@@ -88,7 +90,7 @@ impl Live {
         let (endpoints, reconnect) = (std::mem::take(&mut self.endpoints), self.reconnect);
         let format = endpoints.first().ok_or_else(|| Error::Usage("a stream can be read only once".into()))?.format;
         let names = endpoints.iter().map(|endpoint| &*endpoint.name).collect::<Vec<_>>().join(", ");
-        let is_public = endpoints.iter().any(|endpoint| endpoint.listener().is_some());
+        let is_public = endpoints.iter().any(Endpoint::is_public);
         let is_alone = endpoints.len() == 1 && !is_public;
 
         let rules = Rules::new(options.clone(), self.encoding, words_only, context);

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use super::queue::Place;
 use super::silence::Silence;
 use super::station::Station;
 use crate::Format;
+use crate::kafka::is_kafka;
 
 /// The most clients that a job serves at once, if it may open as many files. Others wait until one leaves.
 pub const MAX_CONNECTIONS: usize = 10_000;
@@ -33,7 +35,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
 /// The counter of connections that were reset, or could not be made.
-const BROKEN_CONNECTIONS: &str = "broken connections";
+pub(super) const BROKEN_CONNECTIONS: &str = "broken connections";
 
 /// Reads the endpoints of one stream.
 pub(super) struct Server<'a> {
@@ -59,11 +61,13 @@ impl<'a> Server<'a> {
         try_join(self.connect_all(endpoints), follower.run()).await.map(drop)
     }
 
-    async fn connect_all(&self, endpoints: Vec<Endpoint>) -> Result<()> {
+    async fn connect_all(&self, mut endpoints: Vec<Endpoint>) -> Result<()> {
+        // A topic announces its partitions when its task starts, so that must start before any that reads.
+        endpoints.sort_by_key(|endpoint| !is_kafka(Path::new(&*endpoint.name)));
         let listeners = endpoints.iter().filter_map(Endpoint::listener).count();
         let most_clients = (most_connections() / listeners.max(1)).max(1);
         // All are announced before any is read, so that a quick one can't make the rows of a slow one late.
-        let announce = |endpoint: &Endpoint| endpoint.listener().is_none().then(|| self.open(endpoint.name.clone()));
+        let announce = |endpoint: &Endpoint| (!endpoint.is_public()).then(|| self.open(endpoint.name.clone()));
         let inputs: Vec<_> = endpoints.iter().map(announce).collect();
         let tasks =
             endpoints.into_iter().zip(inputs).map(async |(Endpoint { name, format, transport }, input)| {
@@ -80,6 +84,10 @@ impl<'a> Server<'a> {
                             Some(link) if !self.reconnect => self.serve(link, format, input).await,
                             link => self.stay_connected(link, format, input).await,
                         }
+                    }
+                    #[cfg(feature = "kafka")]
+                    (Transport::Kafka(topic), _) => {
+                        topic.read((self.station, &self.rules, format), |name| self.open(name)).await
                     }
                     (Transport::Files(_), _) | (_, None) => Ok(()),
                 }

@@ -56,7 +56,7 @@ impl Encode for LineEncoder {
         self.place = Some((address, packet.sequence));
         let (rows, start) = (packet.batch.num_rows(), self.text.len());
         self.text.reserve(self.bytes_per_row.saturating_mul(rows + rows / 8).min(MOST_RESERVED) + 32);
-        put_rows(&packet.batch, self.format, self.marks_null_rows, &mut self.text)?;
+        put_rows(&packet.batch, self.format, self.marks_null_rows, &mut self.text, |text| text.push(b'\n'))?;
         self.bytes_per_row = (self.text.len() - start).div_ceil(rows);
         if self.codec.is_none() || self.text.len() >= MEMBER_BYTES {
             self.flush(out)?;
@@ -103,14 +103,21 @@ pub(super) fn cells_of(batch: &RecordBatch, dialect: Dialect) -> Result<Vec<Cell
     fields.zip(batch.columns()).map(|(field, column)| Cells::new(field, column, dialect)).collect()
 }
 
-fn put_rows(batch: &RecordBatch, format: Format, marks_null_rows: bool, out: &mut Vec<u8>) -> Result<()> {
+/// Appends the text of each row to `out`, and has `end_row` called after it.
+pub(super) fn put_rows(
+    batch: &RecordBatch,
+    format: Format,
+    marks_null_rows: bool,
+    out: &mut Vec<u8>,
+    mut end_row: impl FnMut(&mut Vec<u8>),
+) -> Result<()> {
     let separator = separator(format);
     let dialect = match format {
         Format::Jsonl => {
             let object = Object::new(batch.schema_ref().fields(), batch.columns())?;
             for row in 0..batch.num_rows() {
                 object.put(row, out);
-                out.push(b'\n');
+                end_row(out);
             }
             return Ok(());
         }
@@ -120,14 +127,15 @@ fn put_rows(batch: &RecordBatch, format: Format, marks_null_rows: bool, out: &mu
     };
     let columns = cells_of(batch, dialect)?;
     let Some((last, others)) = columns.split_last() else {
-        out.resize(out.len() + batch.num_rows(), b'\n');
+        (0..batch.num_rows()).for_each(|_| end_row(out));
         return Ok(());
     };
     let may_be_blank =
         marks_null_rows && matches!(dialect, Dialect::Delimited(_)) && columns.iter().all(Cells::has_nulls);
     for row in 0..batch.num_rows() {
         if may_be_blank && columns.iter().all(|cells| cells.is_null(row)) {
-            out.extend(others.iter().flat_map(|_| [b'"', b'"', separator]).chain(*b"\"\"\n"));
+            out.extend(others.iter().flat_map(|_| [b'"', b'"', separator]).chain(*b"\"\""));
+            end_row(out);
             continue;
         }
         for cells in others {
@@ -135,7 +143,7 @@ fn put_rows(batch: &RecordBatch, format: Format, marks_null_rows: bool, out: &mu
             out.push(separator);
         }
         last.put(row, out);
-        out.push(b'\n');
+        end_row(out);
     }
     Ok(())
 }

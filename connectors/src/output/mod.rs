@@ -9,6 +9,8 @@ mod encode;
 mod folder;
 mod frame;
 mod handover;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod lines;
 mod objects;
 mod parquet;
@@ -24,6 +26,7 @@ mod table;
 mod target;
 #[cfg(test)]
 mod tests;
+mod topic;
 mod totals;
 
 use std::io::IsTerminal;
@@ -50,6 +53,7 @@ use self::table::TableSink;
 use self::target::{Kind, Target};
 use self::totals::TotalsSink;
 pub use self::totals::TotalsTable;
+use crate::kafka::KafkaSettings;
 use crate::{Codec, Format};
 
 /// The weight of the memory that an encoder holds rows in.
@@ -74,6 +78,8 @@ pub struct Output {
     /// Whether it is the folder of a stream that resumes.
     is_resumed: bool,
     handover: Option<Handover>,
+    kafka: KafkaSettings,
+    key_columns: Option<usize>,
 }
 
 /// What an [`Output`] is about to be given.
@@ -108,6 +114,8 @@ impl Output {
             lazy: false,
             is_resumed: false,
             handover: None,
+            kafka: KafkaSettings::default(),
+            key_columns: None,
         }
     }
 
@@ -127,7 +135,8 @@ impl Output {
     }
 
     /// What `-o` means: standard output for `-`, a file if the extension names a [`Format`] or a [`Codec`], else a
-    /// folder. A path that exists stays what it is, and one that ends in `/` is a folder.
+    /// folder. A path that exists stays what it is, and one that ends in `/` is a folder. `kafka://BROKERS/TOPIC`
+    /// gets a message for each row.
     pub fn path(path: impl AsRef<Path>) -> Output {
         Output::new(path.as_ref(), Kind::of(path.as_ref()))
     }
@@ -201,7 +210,7 @@ impl Output {
 
     /// Refuses existing output, and settings that don't go together, before any work is done.
     pub fn check(&self) -> Result<()> {
-        self.checked_target().map(drop)
+        if self.kind == Kind::Kafka { self.checked_topic().map(drop) } else { self.checked_target().map(drop) }
     }
 
     /// The chosen format, else the one that the extension names, else `default`.
@@ -211,7 +220,7 @@ impl Output {
 
     /// Whether even a batch job's rows can't be taken back once written, as on standard output, a pipe or a device.
     pub fn is_visible_early(&self) -> bool {
-        matches!(Target::resolve(&self.path, self.kind), Ok(Target::Device(_)))
+        self.kind == Kind::Kafka || matches!(Target::resolve(&self.path, self.kind), Ok(Target::Device(_)))
     }
 
     /// Why it can't take a stream, if it can't.
@@ -226,6 +235,10 @@ impl Output {
 
     /// Adds the stages that encode and write what `input` gives.
     pub fn plan(&self, graph: &mut Graph, input: StageId, results: &Results) -> Result<()> {
+        #[cfg(feature = "kafka")]
+        if self.kind == Kind::Kafka {
+            return kafka::plan(self, &self.checked_topic()?, graph, input, results);
+        }
         let target = self.checked_target()?;
         if matches!(target, Target::Device(Device::Stdout)) && self.suits_a_table(results) {
             return plan_table(graph, input, results);
@@ -353,7 +366,7 @@ impl Output {
     }
 
     fn named_format(&self) -> Option<Format> {
-        self.format.or_else(|| Format::of_path(&self.path))
+        self.format.or_else(|| if self.kind == Kind::Kafka { Some(Format::Jsonl) } else { Format::of_path(&self.path) })
     }
 
     fn names_arrow_stream(&self) -> bool {

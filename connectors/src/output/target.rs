@@ -11,6 +11,7 @@ use super::parts::{self, Contents, SUCCESS};
 use super::single::Device;
 use super::staging;
 use crate::input::refuse_url;
+use crate::kafka::is_kafka;
 use crate::{Codec, Format, s3};
 
 /// As many symbolic links as Linux follows.
@@ -22,12 +23,15 @@ pub(super) enum Kind {
     Stdout,
     File,
     Folder,
+    /// It has no [`Target`].
+    Kafka,
 }
 
 impl Kind {
     pub fn of(path: &Path) -> Kind {
         match fs::metadata(path) {
             _ if path == Path::new("-") => Kind::Stdout,
+            _ if is_kafka(path) => Kind::Kafka,
             _ if path.to_string_lossy().ends_with(std::path::is_separator) => Kind::Folder,
             Ok(found) if found.is_dir() => Kind::Folder,
             Ok(_) => Kind::File,
@@ -62,6 +66,11 @@ impl Target {
     pub fn resolve(path: &Path, kind: Kind) -> Result<Target> {
         if kind == Kind::Stdout {
             return Ok(Target::Device(Device::Stdout));
+        }
+        if kind == Kind::Kafka {
+            return Err(Error::Usage(
+                "a job that is shared among processes, as by --spark, can't write to Kafka".into(),
+            ));
         }
         if path.as_os_str().is_empty() {
             return Err(Error::Usage("the output's path is empty".into()));
