@@ -44,6 +44,7 @@ fn groups_are_filtered_ordered_and_cut() {
             "m,item,n|1,tea,3|2,jam,1",
         ),
         ("millrun aggregate s.csv --where 'qty > 9' --agg 'count(*) as n, max(qty) as q'", "n,q|0,"),
+        ("millrun map s.csv --select 'price::int as p'", "p|2|4|2|8|0"),
         ("millrun aggregate z.csv --by x --agg 'count(*) as n' --order-by x", "x,n|0.0,2|NaN,2"),
         ("millrun schema s.csv --rows 0 | tr -s ' ' | head -5", "city text|item text|qty int|price float|day date"),
     ]);

@@ -128,6 +128,8 @@ impl Expr {
         let all = |usage| vec![usage; operands.len()];
         match &self.op {
             Op::IsNull if operands[0].as_column().is_some() => all(Usage::Presence),
+            // A float's half rounds to even and a text's away from zero, so the column needs its own type.
+            Op::Cast { to: DataType::Int64, lenient: false } if operands[0].as_column().is_some() => all(Usage::Kept),
             Op::Cast { .. } if operands[0].as_column().is_some() => all(Usage::Text),
             Op::Concat | Op::Like { .. } => all(Usage::Text),
             Op::Negate => all(Usage::Number),

@@ -79,7 +79,7 @@ fn usage_follows_from_context() {
         ("a = '007' and b in ('x', '1') and c like 'x%'", Usage::Any, "Text Text Text"),
         ("a = '2026-01-13' or b < 'm' or c = d or e", Usage::Any, "Any Any Any Any Any"),
         ("a >= date '2026-01-13' and b between 1 and 2", Usage::Any, "Time Number"),
-        ("a is not null and b::int > 1", Usage::Any, "Presence Text"),
+        ("a is not null and b::int > c::decimal", Usage::Any, "Presence Kept Text"),
         ("case when a then b else 'none' end", Usage::Key, "Any Text"),
         ("substr(a, b) || date_trunc('day', c)", Usage::Any, "Text Number Time"),
     ] {
