@@ -113,12 +113,26 @@ impl Spiller {
                 none.insert((Arc::new(SpillFile { file: self.context.temp_file()?, context: self.context.clone() }), 0))
             }
         };
-        file.file.write_all_at(&self.buffer, *end).map_err(|cause| self.context.temp_error(cause))?;
+        write_at(&file.file, &self.buffer, *end).map_err(|cause| self.context.temp_error(cause))?;
         self.context.counter(counter::SPILLED_BYTES).add(self.buffer.len());
         let offset = std::mem::replace(end, *end + self.buffer.len() as u64);
         let (label_len, data_len) = (label.len() as u32, self.buffer.len() - label.len());
         Ok(Block::Spilled(Spilled { file: file.clone(), schema: batch.schema(), offset, label_len, data_len }))
     }
+}
+
+fn write_at(file: &File, bytes: &[u8], offset: u64) -> std::io::Result<()> {
+    #[cfg(test)]
+    if WRITES_BEFORE_FAULT.replace(WRITES_BEFORE_FAULT.get().wrapping_sub(1)) == 0 {
+        return Err(std::io::ErrorKind::StorageFull.into());
+    }
+    file.write_all_at(bytes, offset)
+}
+
+#[cfg(test)]
+thread_local! {
+    /// After this many writes, one fails.
+    pub static WRITES_BEFORE_FAULT: std::cell::Cell<usize> = const { std::cell::Cell::new(usize::MAX) };
 }
 
 fn encode(batch: &RecordBatch, buffer: &mut Vec<u8>) -> Outcome<()> {

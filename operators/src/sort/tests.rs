@@ -69,3 +69,28 @@ fn the_order_does_not_depend_on_memory() {
     }
     assert!(context.counter(counter::SPILLED_BYTES).get() > 0);
 }
+
+#[test]
+fn a_fault_at_any_write_of_any_pass_is_an_error_that_names_the_folder() {
+    let rows: Vec<Row> = (0..400).map(|position| (None, (position * 7919 % 400).to_string(), position)).collect();
+    let context = Context::new(&Settings::default()).unwrap();
+    let attempt = |writes: usize| {
+        crate::spill::WRITES_BEFORE_FAULT.set(writes);
+        let plan = SortPlan::new(batch_of(&[]).schema(), vec![(1, ASCENDING)]);
+        let mut sorter = Sorter::new(plan, Share::fixed(30_000), &context)?;
+        rows.chunks(50).try_for_each(|rows| sorter.push(batch_of(rows)))?;
+        // Sharing the merge with many other sorters forces further passes.
+        sorter.take_runs(64).map(drop)
+    };
+    attempt(usize::MAX).unwrap();
+    let writes = usize::MAX - crate::spill::WRITES_BEFORE_FAULT.get();
+    assert!(writes > 40);
+    // The size of a run's first block varies, and with it the number of writes.
+    for fault in 0..writes + 10 {
+        let outcome = attempt(fault);
+        let has_struck = crate::spill::WRITES_BEFORE_FAULT.get() > fault;
+        assert_eq!(outcome.is_err(), has_struck);
+        let folder = context.temp_dir().to_str().unwrap();
+        assert!(outcome.err().is_none_or(|error| error.to_string().contains(folder)));
+    }
+}
