@@ -12,7 +12,7 @@ use millrun_engine::{Error, Result, Usage, highest, vectorized};
 use super::numbers::{
     Quantity, conform, floats, from_integers, integers, is_wide, not_a_number, plain_types, raw, relabel, wide_integers,
 };
-use super::slots::Slots;
+use super::slots::{FEW_GROUPS, Slots, sum_few_groups};
 use super::{Accumulator, Aggregate};
 
 /// Sums of decimals with more digits can outgrow 38 on the way to a result that fits, so their state has 76.
@@ -303,6 +303,14 @@ impl<T: Tally> ExactSums<T> {
         self.reach = self.reach.saturating_add(bound.saturating_mul(values.len() as u64));
         self.slots.advance_while(&mut self.filled, |slot| slot.0 != EMPTY);
         if self.reach <= i64::MAX as u64 && (self.filled >= group_count || (highest(groups) as usize) < self.filled) {
+            if group_count <= FEW_GROUPS && nulls.is_none() {
+                let sums = sum_few_groups(groups, |row| [values[row].low(), if T::KEPT { rows(row) } else { 0 }]);
+                for ((low, tally), [sum, rows]) in self.slots.grown(0).iter_mut().zip(sums) {
+                    *low += sum;
+                    tally.add(rows);
+                }
+                return;
+            }
             return self.slots.fold(groups, group_count, nulls.as_ref(), move |(low, tally), row| {
                 *low += values[row].low();
                 tally.add(rows(row));
