@@ -158,6 +158,7 @@ def start_spark(launch: Launch) -> SparkContext:
     if conf.get("spark.app.name", "millrun.py") == "millrun.py":
         conf.setAppName("millrun")
     conf.setIfMissing("spark.shuffle.compress", "false")  # The blocks are compressed already.
+    conf.setIfMissing("spark.executor.defaultJavaOptions", "-XX:TieredStopAtLevel=1")  # As for the driver.
     if not conf.contains("spark.executor.memoryOverheadFactor"):
         tasks = max(1, int(conf.get("spark.executor.cores", "1")) // int(conf.get("spark.task.cpus", "1")))
         conf.setIfMissing("spark.executor.memoryOverhead", f"{JVM_OVERHEAD_MIB + tasks * (launch['memory'] >> 20)}m")

@@ -176,11 +176,16 @@ impl Submit {
             None => names.suffix(".log").tempfile_in(&temp).and_then(|log| Ok(log.keep()?)).at(temp.display())?,
         };
 
+        // Spark's Java does little work here, so its optimizing compiler only takes cores from the job. The user's
+        // options come later, and win.
+        let mut java_options = std::ffi::OsString::from("-XX:TieredStopAtLevel=1 ");
+        java_options.extend(std::env::var_os("SPARK_SUBMIT_OPTS"));
         let spawn = |program: &Path| {
             let mut command = Command::new(program);
             command.args(["--master", &spark.master, "--deploy-mode", "client"]);
             command.args(spark.conf.iter().flat_map(|(key, value)| ["--conf".into(), format!("{key}={value}")]));
             command.args([&driver, &socket]).stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file.try_clone()?);
+            command.env("SPARK_SUBMIT_OPTS", &java_options);
             // Ctrl-C is for this process, which ends Spark in good order.
             command.process_group(0).spawn()
         };
