@@ -224,7 +224,9 @@ impl Addend for i128 {
     }
 
     fn bound(values: &[i128]) -> u64 {
-        let mut bits = values.iter().fold(0, |bits, value| bits | value);
+        let halves = |[low, high]: [u64; 2], &value: &i128| [low | value as u64, high | (value >> 64) as u64];
+        let [low, high] = vectorized(|| values.iter().fold([0; 2], halves));
+        let mut bits = i128::from(high as i64) << 64 | i128::from(low);
         if bits < 0 {
             bits = values.iter().fold(0, |bits, value| bits | (value ^ (value >> 127)));
         }

@@ -120,12 +120,19 @@ fn decimals(operator: Arithmetic, operands: [Node; 2], result: Digits) -> Node {
         Multiply => {
             pairwise::<Decimal128Type>(operator, operands, to, move |a, b| match (i64::try_from(a), i64::try_from(b)) {
                 (Ok(a), Ok(b)) => (i128::from(a) * i128::from(b), false),
-                _ => fit(a.checked_mul(b)),
+                _ => fit(wide_product(a, b)),
             })
         }
         Remainder => pairwise::<Decimal128Type>(operator, operands, to, |a, b| checked(a.checked_rem(b))),
         Divide | Quotient => pairwise::<Decimal128Type>(operator, operands, to, |a, b| checked(a.checked_div(b))),
     }
+}
+
+/// Kept out of line, so that the loop for the usual products stays small.
+#[cold]
+#[inline(never)]
+fn wide_product(a: i128, b: i128) -> Option<i128> {
+    a.checked_mul(b)
 }
 
 fn temporal(operator: Arithmetic, left: Node, right: Node) -> Outcome<Node> {

@@ -168,7 +168,10 @@ pub(super) fn pairwise<T: ArrowPrimitiveType>(
     let mut failed = false;
     let mut run = |a, b| {
         let (result, failure) = operation(a, b);
-        failed |= failure;
+        // A branch that is never taken costs less than a store for each row.
+        if failure {
+            failed = true;
+        }
         result
     };
     let results: Vec<T::Native> = match (left.values, right.values) {
