@@ -33,6 +33,9 @@ const HEADER_BUFFER_BYTES: usize = 1 << 10;
 /// The room that one decoded value takes, apart from the bytes of long text.
 const VALUE_BYTES: usize = 16;
 
+/// Decimals take 16 bytes each, and so does every step of arithmetic on them, so fewer rows stay in the cache.
+const DECIMAL_BATCH_ROWS: usize = 2 << 10;
+
 #[derive(Clone)]
 struct Positioned {
     file: Arc<Handle>,
@@ -179,7 +182,10 @@ impl Reader {
         if rows.start == 0 {
             self.refuse_months(index)?;
         }
-        let (columns, batch_rows) = (&self.request.columns, self.request.batch_rows(self.row_bytes(group)));
+        let (columns, mut batch_rows) = (&self.request.columns, self.request.batch_rows(self.row_bytes(group)));
+        if columns.iter().any(|&(column, _)| self.footer.schema().field(column).data_type().is_decimal()) {
+            batch_rows = batch_rows.min(DECIMAL_BATCH_ROWS);
+        }
         Ok(Box::new(RowGroupReader::new(self.file_for(group), &self.footer, (index, rows), columns, batch_rows)?))
     }
 
