@@ -91,6 +91,8 @@ def parquet_case(bench: Bench, name: str, shape: Shape, limit_mib: int, times: f
     millrun = bench.millrun("sort", path, "--by", "key", *limit_flags(bench, limit_mib), "-o", output)
     sql = f"copy (from '{path}' order by key) to '{output}' (format parquet, compression snappy)"
     peers = duckdb_peers(bench, sql, limit_mib)
+    if shape.name == "reversed":
+        peers = peers[:1]  # On one thread, DuckDB 2.0.1 writes these keys in another order than the sorted one.
     return Case(f"parquet {name}", table, millrun, peers, answers.sorted_records, targets(times, limit_mib))
 
 
