@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::process::Command;
 
+const LONGEST_SCRIPT: &str = "5m";
+
 pub struct Scratch(tempfile::TempDir);
 
 /// How a script ended.
@@ -43,15 +45,21 @@ impl Scratch {
 
     /// The command that runs a bash `script` here, with `millrun` on its path.
     pub fn command(&self, script: &str) -> Command {
+        self.with_script(Command::new("bash"), script)
+    }
+
+    fn with_script(&self, mut bash: Command, script: &str) -> Command {
         let folder = std::path::Path::new(env!("CARGO_BIN_EXE_millrun")).parent().unwrap();
-        let mut bash = Command::new("bash");
         bash.args(["-eo", "pipefail", "-c", script]).current_dir(self.0.path()).env("LC_ALL", "C");
         bash.env("PATH", format!("{}:{}", folder.display(), std::env::var("PATH").unwrap()));
         bash
     }
 
+    /// Runs a script to its end. One that hangs is killed, with its children, and has no status.
     pub fn run(&self, script: &str) -> Ran {
-        let output = self.command(script).output().unwrap();
+        let mut bash = Command::new("timeout");
+        bash.args(["--signal=KILL", LONGEST_SCRIPT, "bash"]);
+        let output = self.with_script(bash, script).output().unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         Ran { status: output.status.code(), stdout, stderr }
     }

@@ -112,7 +112,9 @@ fn a_job_can_be_stopped_while_all_brokers_are_down() {
 #[test]
 fn missing_brokers_topics_and_offsets_fail_the_job_unless_it_is_told_to_go_on() {
     let kafka = Kafka::new(&["in"]);
+    // Either partition may be fetched first, and librdkafka takes an error from an empty one for its end.
     kafka.produce("-t in -p 0", r#"{"a":1}"#);
+    kafka.produce("-t in -p 1", r#"{"a":1}"#);
     kafka.mock.order("missing none");
     kafka.scratch.refuses(&kafka.at("millrun map kafka://@/none"), 1, &["/none: there is no such topic"]);
     kafka.scratch.refuses(&kafka.at("millrun map kafka://@/in kafka://@/in"), 2, &["only one topic of each name"]);
@@ -123,14 +125,14 @@ fn missing_brokers_topics_and_offsets_fail_the_job_unless_it_is_told_to_go_on() 
     out_of_range();
     kafka.scratch.refuses(&kafka.at("millrun map kafka://@/in"), 1, &["offset 0", "rows would be lost"]);
     out_of_range();
-    assert_eq!(lines(&kafka.start("map kafka://@/in --kafka auto.offset.reset=earliest"), 2), ["a", "1"]);
+    assert_eq!(lines(&kafka.start("map kafka://@/in --kafka auto.offset.reset=earliest"), 3), ["a", "1", "1"]);
 
     kafka.mock.order("down all");
     kafka.scratch.refuses(&kafka.at("millrun map kafka://@/in"), 1, &["/in: ", "Connection refused"]);
     let job = kafka.start("map kafka://@/in --reconnect");
     kafka.said("waiting for the brokers");
     kafka.mock.order("up all");
-    assert_eq!(lines(&job, 2), ["a", "1"]);
+    assert_eq!(lines(&job, 3), ["a", "1", "1"]);
 }
 
 #[test]
