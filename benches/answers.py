@@ -38,6 +38,8 @@ def groups(key_count: int) -> Reader:
         column = pl.nth(index)
         if isinstance(dtype, pl.List):
             column = column.cast(pl.List(pl.Float64)).list.sort()
+        elif dtype.is_temporal():
+            column = column.dt.epoch("us")
         elif dtype.is_numeric():
             column = column.cast(pl.Float64).fill_nan(None)  # Engines differ on the spread of a single value.
         else:
@@ -60,3 +62,38 @@ def sorted_records(files: list[Path]) -> pl.DataFrame:
         key_order=pl.struct("position", "key").hash().sum(),
         content=pl.struct("key", "payload").hash().sum(),
     ).collect(engine="streaming")
+
+
+def fingerprint(*, ordered: bool) -> Reader:
+    """For a large table in any format. Ignores column names, number types and the spelling of times."""
+
+    def plain(name: str, dtype: pl.DataType) -> pl.Expr:
+        column = pl.col(name)
+        if name == "ts" and dtype == pl.String:
+            column = column.str.replace(" ", "T").str.to_datetime("%Y-%m-%dT%H:%M:%S%.f")
+        if name == "ts" or dtype.is_temporal():
+            return column.dt.epoch("us")
+        # ClickHouse's quick parser of floats may miss the last bit.
+        return column.cast(pl.Float64).round(6) if dtype.is_numeric() else column.cast(pl.String)
+
+    def read(files: list[Path]) -> pl.DataFrame:
+        rows = scan(files)
+        columns = [plain(*column).alias(str(index)) for index, column in enumerate(rows.collect_schema().items())]
+        rows = rows.select(columns).with_row_index() if ordered else rows.select(columns)
+        return rows.select(rows=pl.len(), content=pl.struct(pl.all()).hash().sum()).collect(engine="streaming")
+
+    return read
+
+
+def scan(files: list[Path]) -> pl.LazyFrame:
+    match files[0].suffix:
+        case ".parquet":
+            return pl.scan_parquet(files, hive_partitioning=True)
+        case ".arrow":
+            return pl.scan_ipc(files)
+        case ".jsonl":
+            return pl.scan_ndjson(files)
+        case ".txt":
+            return pl.scan_csv(files, separator="\t", has_header=False, quote_char=None)
+        case suffix:
+            return pl.scan_csv(files, separator="\t" if suffix == ".tsv" else ",")

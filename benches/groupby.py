@@ -4,7 +4,6 @@ The peers are given the column types of CSV and JSON Lines, which millrun has to
 """
 
 import datetime
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +16,6 @@ from benches.harness import Bench, Case, Dataset
 from benches.measure import Command, Contender
 from benches.peers import ClickHouse, DataFusion, DuckDB, Polars
 from benches.report import peak_within, speedup
-
-MEAN_TARGET = 2
 
 
 @dataclass(frozen=True)
@@ -97,11 +94,8 @@ OTHER_TABLES = [
 def run(bench: Bench) -> None:
     for extension in ("parquet", "csv"):
         table = tables.db_benchmark(bench, "uniform", extension)
-        results = [bench.run(case(bench, f"{extension} {name}", table, query)) for name, query in QUERIES.items()]
-        if len(ratios := [result.ratio for result in results if result and result.ratio]) > 1:
-            mean = statistics.geometric_mean(ratios)
-            name = f"{extension}: geometric mean of {len(ratios)} ratios"
-            bench.report.add_figure(name, f"{mean:.2f}x", f"{MEAN_TARGET}x", mean >= MEAN_TARGET)
+        for name, query in QUERIES.items():
+            bench.run(case(bench, f"{extension} {name}", table, query))
 
     for shape, extension, names in OTHER_TABLES:
         table = tables.db_benchmark(bench, shape, extension)

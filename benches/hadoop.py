@@ -88,4 +88,12 @@ class Hadoop:
 def run_java(bench: Bench) -> None:
     prose = corpus.prose(bench, wordcount.PROSE_COPIES)
     millrun = bench.millrun("wordcount", prose.path, "-o", bench.output / "counts")
-    bench.run(Case("word count", prose, millrun, [Hadoop(bench, prose.path)], answers.lines))
+    bench.run(
+        Case(
+            f"word count of {wordcount.PROSE_COPIES} x 68 MB",
+            prose,
+            millrun,
+            [Hadoop(bench, prose.path)],
+            answers.lines,
+        )
+    )

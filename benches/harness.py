@@ -14,7 +14,7 @@ from typing import Self
 import polars as pl
 
 from benches import answers
-from benches.measure import CORES, Command, Contender, Measurement, RunError, Trial, empty_folder
+from benches.measure import Command, Contender, Measurement, RunError, Trial, empty_folder
 from benches.report import Report, Result, Target, describe
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -57,9 +57,10 @@ class Dataset:
         return self.path
 
     def warm(self) -> None:
-        with self.get().open("rb") as file:
-            while file.read(1 << 20):
-                pass
+        for path in self.path.iterdir() if self.get().is_dir() else [self.path]:
+            with path.open("rb") as file:
+                while file.read(1 << 20):
+                    pass
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Bench:
         self._scratch = options.data / f"scratch-{os.getpid()}"
         self.output = self._scratch / "output"
         self.temp = self._scratch / "temp"
-        self.report = Report(f"{suite} ({CORES} cores, scale {options.scale:g}, best of {options.repeat})")
+        self.report = Report(suite, options.repeat)
         self.failures: list[str] = []
         self._measured: set[str] = set()
 
@@ -129,7 +130,7 @@ class Bench:
         peers = {name: saved and Measurement(**saved) for name, saved in json.loads(times.read_text()).items()}
         millrun = None if self.options.only_peers else self._measure_millrun(case, pl.read_ipc(answer))
         result = Result(case.name, millrun, peers, peers_saved=stem not in self._measured)
-        self.report.rows.append((result, case.targets))
+        self.report.add_race(result, case.targets)
         return result
 
     def _save_peers(self, case: Case, times: Path, answer: Path) -> None:
@@ -138,13 +139,13 @@ class Bench:
         for peer in case.peers:
             give_up = min([SLOW_SECONDS, *(HOPELESS_RATIO * other.seconds for other in best.values() if other)])
             try:
-                measurement, actual = self._measure(case, peer, give_up)
+                measurement, actual = self.measure(case.name, peer, case.answer, give_up)
             except RunError as error:
-                log(f"{label(case, peer)} failed: {error}")
+                log(f"{label(case.name, peer)} failed: {error}")
                 continue
             expected = actual if expected is None else expected
             if difference := answers.difference(expected, actual, case.tolerance):
-                raise RunError(f"{label(case, peer)} disagrees with the peers before it\n{difference}")
+                raise RunError(f"{label(case.name, peer)} disagrees with the peers before it\n{difference}")
             if (other := best[peer.name]) is None or measurement.seconds < other.seconds:
                 best[peer.name] = measurement
         if expected is None:
@@ -155,7 +156,7 @@ class Bench:
 
     def _measure_millrun(self, case: Case, expected: pl.DataFrame) -> Measurement | None:
         try:
-            measurement, actual = self._measure(case, case.millrun, math.inf)
+            measurement, actual = self.measure(case.name, case.millrun, case.answer)
         except RunError as error:
             self.fail(f"{case.name}: {error}")
             return None
@@ -164,20 +165,22 @@ class Bench:
             return None
         return measurement
 
-    def _measure(self, case: Case, contender: Contender, give_up_seconds: float) -> tuple[Measurement, pl.DataFrame]:
+    def measure(
+        self, case: str, contender: Contender, answer: answers.Reader, give_up_seconds: float = math.inf
+    ) -> tuple[Measurement, pl.DataFrame]:
         measurement = contender.measure(Trial(self.output, self.options.repeat, give_up_seconds))
         log(f"{label(case, contender)}: {describe(measurement)}")
         files = sorted(path for path in self.output.rglob("[!._]*") if path.is_file())
         if not files:
             raise RunError(f"{contender.name} wrote no output")
         try:
-            return measurement, case.answer(files)
+            return measurement, answer(files)
         except pl.exceptions.PolarsError as error:
             raise RunError(f"cannot read the output of {contender.name}: {error}") from error
 
 
-def label(case: Case, contender: Contender) -> str:
-    return f"{case.name}: {contender.name}" + (f" ({contender.variant})" if contender.variant else "")
+def label(case: str, contender: Contender) -> str:
+    return f"{case}: {contender.name}" + (f" ({contender.variant})" if contender.variant else "")
 
 
 def log(message: str) -> None:

@@ -62,9 +62,10 @@ class Command:
     name: str
     arguments: Arguments
     variant: str = ""
+    stdout: Path = Path(os.devnull)
 
     def measure(self, trial: Trial) -> Measurement:
-        return trial.best(lambda: run_timed(self.arguments))
+        return trial.best(lambda: run_timed(self.arguments, self.stdout))
 
 
 def run_timed(arguments: Arguments, stdout: Path = Path(os.devnull)) -> Measurement:

@@ -1,9 +1,10 @@
-"""Results, the targets that they are held to, and their Markdown."""
+"""Results, and the targets that they are held to."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from benches.measure import Measurement
+from benches.sheet import SAVED, Sheet, verdict
 
 
 @dataclass(frozen=True)
@@ -47,42 +48,24 @@ def peak_within(peer: str) -> Target:
     return Target(f"{peer}'s memory", is_met)
 
 
-@dataclass
 class Report:
-    title: str
-    rows: list[tuple[Result, Sequence[Target]]] = field(default_factory=list)
-    figures: list[list[str]] = field(default_factory=list)
+    def __init__(self, suite: str, runs: int) -> None:
+        self.sheet = Sheet(suite)
+        self.runs = runs
 
-    def __bool__(self) -> bool:
-        return bool(self.rows or self.figures)
+    def add_race(self, result: Result, targets: Sequence[Target]) -> None:
+        millrun = result.millrun
+        verdicts = [verdict(target.text, target.is_met(millrun, result)) for target in targets] if millrun else []
+        row = {"Case": result.case + (SAVED if result.peers_saved else "")}
+        row["millrun"] = describe(millrun) if millrun else "no result"
+        row |= {name: describe(peer) for name, peer in result.peers.items()}
+        if result.ratio:
+            row["Ratio"] = f"{max(result.ratio, 0.01):.2f}x"
+        self.sheet.add(row | {"Runs": str(self.runs), "Target": "; ".join(verdicts)})
 
-    def add_figure(self, name: str, value: str, target: str, met: bool) -> None:
+    def add_figure(self, name: str, value: str, target: str = "", met: bool = True) -> None:
         """Adds a measure that is not a race with the peers."""
-        self.figures.append([name, value, verdict(target, met)])
-
-    def markdown(self) -> str:
-        blocks = [f"## {self.title}"]
-        if self.rows:
-            peers = list(dict.fromkeys(name for result, _ in self.rows for name in result.peers))
-            header = ["Case", "millrun", *peers, "Ratio", "Target"]
-            blocks.append(table([header, *(cells(result, targets, peers) for result, targets in self.rows)]))
-            blocks.append("Best time, peak resident memory. The ratio is the fastest peer's time over millrun's.")
-        if any(result.peers_saved for result, _ in self.rows):
-            blocks.append("† The peers' times and answers were saved by an earlier run.")
-        if self.figures:
-            blocks.append(table([["Figure", "Measured", "Target"], *self.figures]))
-        return "\n\n".join(blocks) + "\n"
-
-
-def cells(result: Result, targets: Sequence[Target], peers: list[str]) -> list[str]:
-    millrun = result.millrun
-    return [
-        result.case + (" †" if result.peers_saved else ""),
-        describe(millrun) if millrun else "no result",
-        *(describe(result.peers[name]) if name in result.peers else "" for name in peers),
-        f"{result.ratio:.2f}x" if result.ratio else "",
-        "; ".join(verdict(target.text, target.is_met(millrun, result)) for target in targets) if millrun else "",
-    ]
+        self.sheet.add({"Figure": name, "Measured": value, "Target": target and verdict(target, met)})
 
 
 def describe(measurement: Measurement | None) -> str:
@@ -91,13 +74,3 @@ def describe(measurement: Measurement | None) -> str:
     seconds = measurement.seconds
     duration = f"{seconds * 1000:.3g} ms" if seconds < 0.1 else f"{seconds:.{3 if seconds < 1 else 2}f} s"
     return f"{duration}, {measurement.peak_mib:.0f} MiB"
-
-
-def verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else '**missed**'}"
-
-
-def table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)

@@ -8,15 +8,14 @@ from pathlib import Path
 
 from benches import answers, corpus, groupby, tables
 from benches.harness import Bench, Case, Dataset
-from benches.measure import Command, RunError
+from benches.measure import Command
 from benches.report import speedup
 
 PROSE_COPIES = 30
 
 
 def run(bench: Bench) -> None:
-    if not (master := os.environ.get("SPARK_MASTER")):
-        raise RunError("run this suite as `scripts/with-cluster --spark benches/run spark`")
+    master = os.environ["SPARK_MASTER"]
     output, stats = bench.output / "results", bench.temp / "stats"
 
     def millrun(*arguments: str | Path) -> Command:
@@ -34,7 +33,7 @@ def run(bench: Bench) -> None:
         if result and result.millrun and case.targets:
             counts = {name: int(count) for name, count in (line.split(": ") for line in stats.read_text().splitlines())}
             per_gigabyte = counts["shuffled bytes"] / counts["input bytes"] * 1000
-            bench.report.figures.append([f"{case.name}: shuffled per GB of input", f"{per_gigabyte:.1f} MB", ""])
+            bench.report.add_figure(f"{case.name}: shuffled per GB of input", f"{per_gigabyte:.1f} MB")
 
     def word_count(name: str, text: Dataset, times: float | None) -> Case:
         words = f"select explode(split(value, ' ')) as word from text.`{text.path}`"

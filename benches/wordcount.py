@@ -18,7 +18,7 @@ PROSE_COPIES = 8
 
 def run(bench: Bench) -> None:
     prose = corpus.prose(bench, PROSE_COPIES)
-    bench.run(case(bench, "prose", prose, [speedup(3), peak_under(400)]))
+    bench.run(case(bench, "prose", prose, [speedup(3), speedup(4), peak_under(400)]))
 
     example = bench.options.millrun.parent / "examples/wordcount_closures"
     closures = Command("millrun", [example, prose.path, bench.output / "counts"])
