@@ -57,8 +57,8 @@ class PageTest(unittest.TestCase):
             self.assertIn(suite, SUITES)
             self.page.update(Sheet(suite), machine, is_whole=False)
         self.assertEqual([self.read(file) for file in (PAGE, CHART, README)], before)
-        for job, _, _ in HEADLINES:
-            self.assertIn(job, self.read(CHART))
+        for job, suite, _ in HEADLINES:
+            self.assertEqual(job in self.read(CHART), bool(self.page.sheet(suite).races), job)
 
     def test_a_suite_without_a_block_is_refused(self) -> None:
         with self.assertRaisesRegex(RunError, "no block named agree"):
