@@ -1,15 +1,34 @@
-//! How columns are named and found.
+//! How columns are named and found, and how their values are laid out.
 
 use std::borrow::Cow;
 
-use arrow::datatypes::{DataType, Schema};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, MAX_INLINE_VIEW_LEN};
+use arrow::buffer::ScalarBuffer;
+use arrow::datatypes::{ArrowNativeType, DataType, Schema};
 
 use crate::{Demand, Error, Result};
 
 /// The Arrow type of text between actors.
 pub const TEXT: DataType = DataType::Utf8View;
 
+/// The most bytes that a view holds in itself: Arrow's [`MAX_INLINE_VIEW_LEN`], as a length.
+pub const INLINE: usize = MAX_INLINE_VIEW_LEN as usize;
+
 const MOST_NAMES_LISTED: usize = 20;
+
+/// The values of a primitive array, or the views of a view array, whose elements are as wide as `T`.
+pub fn raw<T: ArrowNativeType>(array: &dyn Array) -> ScalarBuffer<T> {
+    let data = array.to_data();
+    ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
+}
+
+/// A `Utf8View` or `BinaryView` column as bytes.
+pub fn as_bytes(column: &ArrayRef) -> BinaryViewArray {
+    match column.as_string_view_opt() {
+        Some(text) => text.clone().to_binary_view(),
+        None => column.as_binary_view().clone(),
+    }
+}
 
 /// Whether two column names are the same but for letter case and outer spaces.
 pub fn same_name(a: &str, b: &str) -> bool {

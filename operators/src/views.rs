@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use arrow::array::{GenericByteViewArray, make_view};
 use arrow::buffer::Buffer;
 use arrow::datatypes::ByteViewType;
+use millrun_engine::INLINE;
 
 /// As Arrow's builder, but with no branch on the length of a short value, which words would mispredict.
 pub struct ViewBuilder<T> {
@@ -28,7 +29,7 @@ impl<T: ByteViewType> ViewBuilder<T> {
     #[inline(always)]
     pub fn append_value(&mut self, value: &T::Native) {
         let bytes: &[u8] = value.as_ref();
-        let view = if (1..=12).contains(&bytes.len()) { short_view(bytes) } else { self.other_view(bytes) };
+        let view = if (1..=INLINE).contains(&bytes.len()) { short_view(bytes) } else { self.other_view(bytes) };
         self.views.push(view);
     }
 

@@ -16,5 +16,3 @@ pub type Outcome<T> = Result<T, millrun_engine::BoxError>;
 
 /// The rows that are skipped or encoded at a time.
 const SLICE_ROWS: usize = 8 << 10;
-/// The longest text that a view holds itself.
-const INLINE: usize = 12;

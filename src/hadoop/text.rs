@@ -7,10 +7,7 @@ use arrow::buffer::Buffer;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use memchr::{memchr, memmem};
 use millrun_connectors::LINE;
-use millrun_engine::Result;
-
-/// The longest value that a view holds itself.
-const INLINE_BYTES: usize = 12;
+use millrun_engine::{INLINE, Result};
 
 /// How a line is cut into a key and a value.
 #[derive(Clone, PartialEq)]
@@ -97,7 +94,7 @@ impl Rows {
         let start = self.data.len();
         write(&mut self.data);
         self.views.push(make_view(&self.data[start..], 0, start as u32));
-        if self.data.len() - start <= INLINE_BYTES {
+        if self.data.len() - start <= INLINE {
             self.data.truncate(start);
         }
     }

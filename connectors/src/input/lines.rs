@@ -3,15 +3,12 @@
 use arrow::array::{BinaryViewArray, StringViewArray};
 use arrow::buffer::Buffer;
 use memchr::{memchr2, memrchr2};
-use millrun_engine::{Error, Origin, Result};
+use millrun_engine::{Error, INLINE, Origin, Result};
 
 use super::cut::count_line_ends;
 
 /// The name of the one column of plain text.
 pub const LINE: &str = "line";
-
-/// The longest text that a view holds itself.
-const INLINE_BYTES: usize = 12;
 
 /// Bytes that are known to be UTF-8, and short enough for views.
 pub(super) struct Utf8(Buffer);
@@ -119,7 +116,7 @@ fn view(bytes: &[u8], start: usize, length: usize) -> u128 {
     };
     let front = u128::from_le_bytes(*front);
     let rest = match length {
-        ..=INLINE_BYTES => front & ((1 << (8 * length)) - 1),
+        ..=INLINE => front & ((1 << (8 * length)) - 1),
         _ => u128::from(front as u32) | (start as u128) << 64,
     };
     rest << 32 | length as u128

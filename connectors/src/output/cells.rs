@@ -10,12 +10,9 @@ use arrow::datatypes::{
     UInt64Type,
 };
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use millrun_engine::{Error, Result, Spelling, TEXT};
+use millrun_engine::{Error, INLINE, Result, Spelling, TEXT};
 
 use super::{quoting, scalars};
-
-/// The most bytes that a view holds in itself.
-const INLINE: usize = 12;
 
 /// What surrounds a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,13 +2,10 @@
 
 use arrow::array::{Array, AsArray, ByteView, RecordBatch, StringViewArray};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use millrun_engine::{Demand, Packet, Result};
+use millrun_engine::{Demand, INLINE, Packet, Result};
 
 use crate::LINE;
 use crate::input::count_line_ends;
-
-/// A view of up to this many bytes holds them itself, and so tells no offset.
-const INLINE_BYTES: u32 = 12;
 
 /// The line number and the text of each of these ascending `rows` of `packet`.
 ///
@@ -30,7 +27,8 @@ pub fn whole_rows(packet: &Packet, rows: &[usize]) -> Result<Vec<(u64, String)>>
 
 /// Where each of `rows` starts in `chunk`. A short record is looked for from the last long one on.
 fn offsets(records: &StringViewArray, chunk: &[u8], rows: &[usize]) -> Vec<usize> {
-    let offset = |row: usize| Some(ByteView::from(records.views()[row])).filter(|view| view.length > INLINE_BYTES);
+    // A short view holds its bytes itself, and so tells no offset.
+    let offset = |row: usize| Some(ByteView::from(records.views()[row])).filter(|view| view.length as usize > INLINE);
     let is_edge = |at: Option<usize>| at.and_then(|at| chunk.get(at)).is_none_or(|byte| b"\r\n".contains(byte));
     let (mut next, mut start, mut end) = (0, 0, 0);
     let find = |&wanted: &usize| {

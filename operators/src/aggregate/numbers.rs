@@ -3,8 +3,8 @@
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, make_array, new_null_array};
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::cast;
-use arrow::datatypes::{ArrowNativeType, DataType, Float64Type, Int32Type, TimeUnit, UInt64Type};
-use millrun_engine::{Error, Result};
+use arrow::datatypes::{DataType, Float64Type, Int32Type, TimeUnit, UInt64Type};
+use millrun_engine::{Error, Result, raw};
 
 const MICROS_PER_DAY: i64 = 86_400_000_000;
 
@@ -82,12 +82,6 @@ pub(super) fn plain_types<const N: usize>(function: &str, arguments: &[DataType]
 /// `array` as `data_type`, which costs nothing if it has that type already.
 pub(super) fn conform(array: &ArrayRef, data_type: &DataType) -> Result<ArrayRef> {
     Ok(if array.data_type() == data_type { array.clone() } else { cast(array, data_type)? })
-}
-
-/// The values of a primitive array whose elements are as wide as `T`.
-pub(super) fn raw<T: ArrowNativeType>(array: &dyn Array) -> ScalarBuffer<T> {
-    let data = array.to_data();
-    ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
 }
 
 /// The values of any numeric array as floats.

@@ -7,10 +7,10 @@ use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::datatypes::{
     DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, DataType, Decimal128Type, Decimal256Type, DecimalType, i256,
 };
-use millrun_engine::{Error, Result, Usage, highest, vectorized};
+use millrun_engine::{Error, Result, Usage, highest, raw, vectorized};
 
 use super::numbers::{
-    Quantity, conform, floats, from_integers, integers, is_wide, not_a_number, plain_types, raw, relabel, wide_integers,
+    Quantity, conform, floats, from_integers, integers, is_wide, not_a_number, plain_types, relabel, wide_integers,
 };
 use super::slots::{FEW_GROUPS, Slots, sum_few_groups};
 use super::{Accumulator, Aggregate};

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use millrun_engine::{Context, Counter, Operator, Outbox, Packet, Result, Share, Step, counter};
 
-use super::{Fold, Table, pause};
+use super::bypass::Bypass;
+use super::{Fold, Table};
 
 /// A larger table would cost more in cache misses than it saves in the shuffle.
 const MAX_BYTES: usize = 256 << 20;
@@ -15,8 +16,7 @@ const TRIAL_GROUPS: usize = 200_000;
 pub struct Combiner {
     table: Table,
     share: Share,
-    rows_in_table: usize,
-    rows_to_pass: usize,
+    bypass: Bypass,
     /// The next group to give, while the table is being emptied.
     flushing: Option<usize>,
     input_rows: Counter,
@@ -29,8 +29,7 @@ impl Combiner {
         Ok(Combiner {
             table: Table::new(fold)?,
             share,
-            rows_in_table: 0,
-            rows_to_pass: 0,
+            bypass: Bypass::default(),
             flushing: None,
             input_rows: context.counter(counter::COMBINE_INPUT),
             output_rows: context.counter(counter::COMBINE_OUTPUT),
@@ -42,25 +41,24 @@ impl Operator for Combiner {
     fn push(&mut self, packet: Packet, out: &mut Outbox) -> Result<()> {
         let rows = packet.batch.num_rows();
         self.input_rows.add(rows);
-        if self.rows_to_pass > 0 {
-            self.rows_to_pass = self.rows_to_pass.saturating_sub(rows);
+        if self.bypass.passes(rows) {
             self.output_rows.add(rows);
             out.send(packet);
             return Ok(());
         }
         self.table.add(&packet.batch)?;
-        self.rows_in_table += rows;
         let is_full = self.table.is_full(self.share.bytes().min(MAX_BYTES));
         if is_full || self.table.count() >= TRIAL_GROUPS {
-            self.rows_to_pass = pause(self.table.count(), self.rows_in_table);
+            self.bypass.judge(self.table.count());
         }
-        if is_full || self.rows_to_pass > 0 { self.end(out) } else { Ok(()) }
+        if is_full || self.bypass.is_open() { self.end(out) } else { Ok(()) }
     }
 
     fn resume(&mut self, out: &mut Outbox) -> Result<Step> {
         let Some(next) = &mut self.flushing else { return Ok(Step::Done) };
         let Some(groups) = self.table.slice(next) else {
-            (self.table, self.rows_in_table, self.flushing) = (self.table.fresh()?, 0, None);
+            (self.table, self.flushing) = (self.table.fresh()?, None);
+            self.bypass.table_emptied();
             return Ok(Step::Done);
         };
         self.output_rows.add(groups.len());

@@ -3,6 +3,7 @@
 //! Two kinds of batch pass between them. *Rows* are the keys and then the aggregates' arguments. *State* is the keys
 //! and then each aggregate's partial state. Every table takes both.
 
+mod bypass;
 mod combiner;
 mod overflow;
 mod reducer;
@@ -45,9 +46,4 @@ impl Fold {
     pub fn output(self: &Arc<Fold>) -> Result<SchemaRef> {
         Ok(Table::new(self)?.finish(&[])?.schema())
     }
-}
-
-/// How many rows should go around a table that made `groups` of `rows`, before it is tried again.
-fn pause(groups: usize, rows: usize) -> usize {
-    if groups > rows / 4 * 3 { rows * 32 } else { 0 }
 }

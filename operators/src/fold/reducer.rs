@@ -5,8 +5,9 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use millrun_engine::{Context, Counter, Operator, Outbox, Packet, Result, Share, Step, counter};
 
+use super::bypass::Bypass;
 use super::overflow::{Overflow, Replay};
-use super::{Fold, Table, pause};
+use super::{Fold, Table};
 
 /// A table that spills through the sort when it outgrows its share.
 pub struct Folder {
@@ -14,25 +15,24 @@ pub struct Folder {
     share: Share,
     context: Context,
     overflow: Option<Overflow>,
-    rows_in_table: usize,
-    /// How many more rows go straight to the overflow, since the last table hardly shrank its rows.
-    rows_to_pass: usize,
+    /// Leads straight to the overflow.
+    bypass: Bypass,
 }
 
 impl Folder {
     /// Starts from `table`.
     pub fn new(table: Table, share: Share, context: &Context) -> Folder {
-        Folder { table, share, context: context.clone(), overflow: None, rows_in_table: 0, rows_to_pass: 0 }
+        Folder { table, share, context: context.clone(), overflow: None, bypass: Bypass::default() }
     }
 
     /// Adds a batch of rows or of state.
     pub fn add(&mut self, batch: &RecordBatch) -> Result<()> {
-        if let Some(overflow) = self.overflow.as_mut().filter(|_| self.rows_to_pass > 0) {
-            self.rows_to_pass = self.rows_to_pass.saturating_sub(batch.num_rows());
+        if self.bypass.passes(batch.num_rows())
+            && let Some(overflow) = &mut self.overflow
+        {
             return overflow.add_state(&self.table.state_of_each(batch)?);
         }
         self.table.add(batch)?;
-        self.rows_in_table += batch.num_rows();
         if !self.table.is_full(self.share.bytes()) {
             return Ok(());
         }
@@ -40,14 +40,15 @@ impl Folder {
             Some(overflow) => overflow,
             none => none.insert(Overflow::new(&self.table, &self.share, &self.context)?),
         };
-        self.rows_to_pass = pause(self.table.count(), std::mem::take(&mut self.rows_in_table));
+        self.bypass.judge(self.table.count());
+        self.bypass.table_emptied();
         overflow.add(self.table.take()?)
     }
 
     /// The results of all that was added. The folder is then empty again.
     pub fn finish(&mut self) -> Result<Results> {
         let table = self.table.take()?;
-        (self.rows_in_table, self.rows_to_pass) = (0, 0);
+        self.bypass = Bypass::default();
         Ok(Results(match self.overflow.take() {
             None => Source::Table(Box::new(table), 0),
             Some(overflow) => Source::Spilled(Box::new(overflow.replay(table)?)),

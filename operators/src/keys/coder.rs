@@ -6,10 +6,10 @@ use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, DictionaryArray, U
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Int32Type};
-use millrun_engine::{Result, highest, vectorized};
+use millrun_engine::{Result, as_bytes, highest, vectorized};
 
 use super::interner::{Interner, Views, short_view};
-use super::{Form, as_bytes, canonical, from_bytes, from_words, to_bytes, to_words};
+use super::{Form, canonical, from_bytes, from_words, to_bytes, to_words};
 
 const UNKNOWN: u32 = u32::MAX;
 /// Integers are looked up directly while their range is within this many times their number, or is small anyway.

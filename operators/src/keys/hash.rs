@@ -1,7 +1,7 @@
 //! The hash that partitions rows. For scalar types it is the same in every process and release.
 
 use arrow::array::{Array, ArrayRef};
-use millrun_engine::Result;
+use millrun_engine::{INLINE, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Form, canonical, to_bytes, to_words};
@@ -30,7 +30,7 @@ pub fn hash_rows(columns: &[ArrayRef], rows: usize, seed: u64) -> Result<Vec<u64
                 let bytes = to_bytes(&column, converter.as_ref())?;
                 let views = bytes.views();
                 add(&mut hashes, &column, |row| match views[row] {
-                    view if view as u32 <= 12 => mix(view as u64 ^ NULL, ODD) ^ (view >> 64) as u64,
+                    view if view as u32 as usize <= INLINE => mix(view as u64 ^ NULL, ODD) ^ (view >> 64) as u64,
                     _ => xxh3_64(bytes.value(row)),
                 });
             }

@@ -13,7 +13,7 @@ use arrow::buffer::{Buffer, NullBuffer, ScalarBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float32Type, Float64Type, UInt8Type};
 use arrow::row::{RowConverter, SortField};
-use millrun_engine::Result;
+use millrun_engine::{Result, as_bytes, raw};
 
 pub use self::grouper::Grouper;
 pub use self::hash::hash_rows;
@@ -59,12 +59,11 @@ fn to_words(column: &ArrayRef, width: usize) -> ScalarBuffer<u64> {
     if let Some(flags) = column.as_boolean_opt() {
         return flags.values().iter().map(u64::from).collect();
     }
-    let data = column.to_data();
     match width {
-        1 => data.buffer::<i8>(0)[..data.len()].iter().map(|&value| value as u64).collect(),
-        2 => data.buffer::<i16>(0)[..data.len()].iter().map(|&value| value as u64).collect(),
-        4 => data.buffer::<i32>(0)[..data.len()].iter().map(|&value| value as u64).collect(),
-        _ => ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len()),
+        1 => raw::<i8>(column).iter().map(|&value| value as u64).collect(),
+        2 => raw::<i16>(column).iter().map(|&value| value as u64).collect(),
+        4 => raw::<i32>(column).iter().map(|&value| value as u64).collect(),
+        _ => raw(column),
     }
 }
 
@@ -88,14 +87,6 @@ fn to_bytes(column: &ArrayRef, converter: Option<&RowConverter>) -> Result<Binar
         Some(converter) => (&converter.convert_columns(std::slice::from_ref(column))?.try_into_binary()?).into(),
         None => as_bytes(column),
     })
-}
-
-/// A `Utf8View` or `BinaryView` column as bytes.
-pub(crate) fn as_bytes(column: &ArrayRef) -> BinaryViewArray {
-    match column.as_string_view_opt() {
-        Some(text) => text.clone().to_binary_view(),
-        None => column.as_binary_view().clone(),
-    }
 }
 
 /// `bytes` as a column of `data_type`, which is `Utf8View` or `BinaryView`.

@@ -5,7 +5,7 @@ use crate::cpu::prefetch;
 /// The rows that are hashed, and then probed, together.
 pub const STRIDE: usize = 1024;
 /// The longest key that a view or a slot holds itself.
-pub const INLINE: u32 = 12;
+pub const INLINE: u32 = arrow::array::MAX_INLINE_VIEW_LEN;
 /// The bits of a slot that hold its key's number.
 pub const NUMBER: u128 = 0xffff_fff0;
 

@@ -4,12 +4,12 @@ use arrow::array::{Array, ArrayData, ArrayRef, BinaryViewArray, RecordBatch, mak
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
 use arrow::compute::interleave;
 use arrow::datatypes::{ArrowNativeType, DataType, SchemaRef};
-use millrun_engine::Result;
+use millrun_engine::{INLINE, Result, as_bytes, raw};
 
 use super::entries::Entry;
 use crate::batch::{make_batch, unpin};
 use crate::cpu::prefetch;
-use crate::keys::{as_bytes, from_bytes};
+use crate::keys::from_bytes;
 
 /// Memory is fetched this many rows before it is needed.
 const AHEAD: usize = 16;
@@ -32,8 +32,7 @@ impl Gatherer {
     /// Gathers the leading columns of `sources` that `schema` has.
     pub fn new<'a>(schema: SchemaRef, sources: impl Iterator<Item = &'a RecordBatch> + Clone) -> Gatherer {
         fn typed<T: ArrowNativeType>(arrays: &[ArrayRef]) -> Vec<ScalarBuffer<T>> {
-            let values = |data: ArrayData| ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len());
-            arrays.iter().map(|array| values(array.to_data())).collect()
+            arrays.iter().map(|array| raw(array)).collect()
         }
         let columns = schema.fields().iter().enumerate().map(|(index, field)| {
             let arrays: Vec<ArrayRef> = sources.clone().map(|batch| batch.column(index).clone()).collect();
@@ -105,10 +104,10 @@ fn strings(
 ) -> BinaryViewArray {
     let long_bytes = |entry: &Entry, view: u128| {
         let buffers = sources[entry.source as usize].data_buffers();
-        (view as u32 > 12)
+        (view as u32 as usize > INLINE)
             .then(|| &buffers[(view >> 64) as u32 as usize][(view >> 96) as usize..][..view as u32 as usize])
     };
-    let total = views.iter().map(|&view| view as u32 as usize).filter(|&len| len > 12).sum();
+    let total = views.iter().map(|&view| view as u32 as usize).filter(|&len| len > INLINE).sum();
     let mut data = Vec::with_capacity(total);
     if total > 0 {
         for (at, entry) in rows.iter().enumerate() {

@@ -6,9 +6,9 @@ use arrow::array::{Array, AsArray, BinaryViewArray, RecordBatch};
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Schema, UInt64Type};
 use arrow::row::{RowConverter, Rows, SortField};
-use millrun_engine::Result;
+use millrun_engine::{Result, as_bytes};
 
-use crate::keys::{as_bytes, canonical};
+use crate::keys::canonical;
 
 /// A column to sort by, and its direction.
 pub type SortKey = (usize, SortOptions);

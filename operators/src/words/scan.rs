@@ -1,5 +1,7 @@
 //! Finds the words of a text, 64 bytes at a time, and makes a string view of each.
 
+use millrun_engine::INLINE;
+
 /// The spaces that a text must have before it, so that a view can be loaded in one piece.
 pub const LEAD: usize = 4;
 const BLOCK: usize = 64;
@@ -139,7 +141,7 @@ const KEEP: [u128; 14] = {
     let mut masks = [0; 14];
     let mut len = 0;
     while len < 14 {
-        masks[len] = ((1 << (8 * if len > 12 { 4 } else { len })) - 1) << 32;
+        masks[len] = ((1 << (8 * if len > INLINE { 4 } else { len })) - 1) << 32;
         len += 1;
     }
     masks
@@ -159,7 +161,7 @@ pub fn views(text: &[u8], words: &[[u32; 2]]) -> Vec<u128> {
 fn view(text: &[u8], start: u32, end: u32) -> u128 {
     let len = end - start;
     let loaded = text[start as usize - LEAD..].first_chunk().map_or(0, |bytes| u128::from_le_bytes(*bytes));
-    let offset = std::hint::select_unpredictable(len > 12, start, 0);
+    let offset = std::hint::select_unpredictable(len > INLINE as u32, start, 0);
     loaded & KEEP[len.min(13) as usize] | u128::from(len) | u128::from(offset) << 96
 }
 

@@ -6,9 +6,10 @@ use arrow::array::{ArrayData, ArrayRef, BinaryViewArray, make_array, make_view};
 use arrow::buffer::{Buffer, NullBuffer};
 use arrow::datatypes::{ArrowNativeType, DataType};
 use bytes::{Buf, Bytes};
+use millrun_engine::INLINE;
 
 use super::cut_off;
-use crate::{INLINE, Outcome};
+use crate::Outcome;
 
 /// The values of one type.
 pub(super) trait Values: Send + 'static {
@@ -111,7 +112,7 @@ const SHORT_VIEWS: [u128; 13] = {
     let mut masks = [0; 13];
     let mut length = 0;
     while length < masks.len() {
-        masks[length] = u128::MAX >> (8 * (12 - length));
+        masks[length] = u128::MAX >> (8 * (INLINE - length));
         length += 1;
     }
     masks

@@ -2,17 +2,15 @@
 
 use std::hash::Hash;
 
-use arrow::array::{Array, ArrayRef, ArrowNativeTypeOp, AsArray, BinaryViewArray};
-use arrow::buffer::ScalarBuffer;
+use arrow::array::{Array, ArrayRef, ArrowNativeTypeOp, BinaryViewArray};
 use arrow::compute::{max_binary_view, min_binary_view};
 use arrow::datatypes::DataType;
 use foldhash::HashMap;
+use millrun_engine::{INLINE, as_bytes, raw};
 use parquet::basic::Type;
 use parquet::data_type::ByteArray;
 use parquet::file::statistics::{Statistics, ValueStatistics};
 use parquet::schema::types::ColumnDescriptor;
-
-use crate::INLINE;
 
 /// Longer bounds are cut short, to keep the footer small.
 const BOUND_BYTES: usize = 64;
@@ -101,11 +99,6 @@ fn numbers<T: ArrowNativeTypeOp, const N: usize>(encode: impl Fn(T) -> [u8; N] +
     Box::new(Numbers { encode, bounds: None, nans: 0 })
 }
 
-fn raw<T: ArrowNativeTypeOp>(values: &ArrayRef) -> ScalarBuffer<T> {
-    let data = values.to_data();
-    ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
-}
-
 fn is_nan<T: PartialOrd>(value: &T) -> bool {
     value.partial_cmp(value).is_none()
 }
@@ -160,10 +153,6 @@ impl<T: ArrowNativeTypeOp, F: Fn(T) -> [u8; N] + Send, const N: usize> Values fo
 
 struct Strings {
     bounds: Option<[Vec<u8>; 2]>,
-}
-
-fn as_bytes(values: &ArrayRef) -> BinaryViewArray {
-    values.as_string_view_opt().map_or_else(|| values.as_binary_view().clone(), |text| text.clone().to_binary_view())
 }
 
 impl Values for Strings {

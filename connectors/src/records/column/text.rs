@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow::array::builder::make_view;
 use arrow::array::{ArrayRef, StringViewArray};
 use arrow::buffer::Buffer;
+use millrun_engine::INLINE;
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use super::{Chunk, Parsed, Pass, Stop, parse};
@@ -14,8 +15,6 @@ use crate::records::reading::Mark;
 use crate::records::table::{Cell, word};
 use crate::records::value::{Kind, Syntax, Value, escape_bytes};
 
-/// A view holds this many bytes itself.
-const INLINE: usize = 12;
 /// For each length, the bytes of a text that its view holds: of the first four, and of the next eight. The last serves
 /// all longer texts.
 const HELD: [(u32, u64); INLINE + 2] = {
