@@ -30,6 +30,8 @@ class Job:
     limit_mib: int = 0
     plan: polars_jobs.Plan | None = None
     tolerance: float = 1e-9
+    printed: str = "txt"
+    """The format in which an example prints."""
 
     def within(self, limit_mib: int) -> Self:
         return replace(self, limit_mib=limit_mib)
@@ -39,7 +41,7 @@ class Job:
         path, output = self.table.dataset(bench).path, bench.output / f"result.{self.output}"
         other = [self.other.dataset(bench).get()] if self.other else []
         if program.startswith("examples/"):
-            printed = output.with_suffix(".txt")
+            printed = output.with_suffix(f".{self.printed}")
             return Command("millrun", [bench.options.millrun.parent / program, *other, path], stdout=printed)
         if other:
             flags += ["--lookup", str(*other)]

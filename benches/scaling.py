@@ -10,16 +10,16 @@ from benches.jobs import Job
 from benches.measure import CORES, Measurement
 from benches.report import describe
 
-JOBS = [
-    "words, case kept",
-    "read CSV",
-    "convert Parquet to CSV",
-    "count distinct numbers",
-    "spill medians in 128 MiB",
-    "sort by a number",
-    "window, session",
-]
-SIZES = {"parquet": 1_000_000, "csv": 300_000, "txt": 1_000_000}
+# Cases of the wide suite, and the rows that they start from.
+JOBS = {
+    "words, case kept": 1_000_000,
+    "read CSV": 300_000,
+    "convert Parquet to CSV": 300_000,
+    "count distinct numbers": 1_000_000,
+    "spill medians in 128 MiB": 1_000_000,
+    "sort by a number": 300_000,
+    "window, session": 300_000,
+}
 MOST_TIME, MOST_MEMORY, MOST_FOR_THREADS = 13, 10, 1.25
 
 
@@ -27,8 +27,7 @@ def run(bench: Bench) -> None:
     if bench.options.only_peers:
         return
     for name in filter(bench.wants, JOBS):
-        job = wide.CASES[name][1]
-        rows = SIZES[job.table.format] if name not in ("sort by a number", "window, session") else 300_000
+        job, rows = wide.CASES[name][1], JOBS[name]
         small, large = (replace(job, table=replace(job.table, rows=rows * times)) for times in (1, 10))
         (before, _), (after, expected) = measure(bench, name, small, CORES), measure(bench, name, large, CORES)
         slower, larger = after.seconds / before.seconds, after.peak_mib / before.peak_mib
