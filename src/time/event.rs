@@ -130,7 +130,8 @@ impl EventTime {
 
     fn open_late_rows(&self, planner: &mut Planner) -> Result<Option<Arc<LateRows>>> {
         // No row of a batch job is late, and the path need not make sense on an executor.
-        let Some(path) = self.late_rows.as_ref().filter(|_| !crate::Spark::is_task()) else { return Ok(None) };
+        let is_written = !planner.only_explains && !crate::Spark::is_task();
+        let Some(path) = self.late_rows.as_ref().filter(|_| is_written) else { return Ok(None) };
         let rejects = Rejects::file(path, self.overwrite, planner.context().counter(counter::LATE_ROWS))?;
         let rejects = rejects.checkpointed("late-rows", &planner.context())?;
         planner.written.push(path.clone());

@@ -163,3 +163,13 @@ fn a_failure_ends_the_results_and_totals_feed_no_reduce() {
     assert!(outcome(twice).unwrap_err().to_string().contains("running totals"));
     assert_eq!(outcome(once().reducers(2)).unwrap(), [("a".into(), 1)]);
 }
+
+#[test]
+fn explain_leaves_the_file_of_late_rows_alone() {
+    let earlier = "source,line,reason,record\nx,1,late,y\n";
+    let scratch = Scratch::new(&[("a.csv", "ts\n2026-01-13T09:30:00Z\n"), ("late.csv", earlier)]);
+    let explain = "millrun aggregate a.csv --agg 'count(*)' --time ts --window 1m --explain --overwrite --late-rows";
+    scratch.ok(&format!("{explain} late.csv; {explain} new.csv"));
+    assert_eq!(scratch.read("late.csv"), earlier);
+    assert_eq!(scratch.list("."), ["a.csv", "late.csv"]);
+}
