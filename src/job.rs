@@ -208,10 +208,7 @@ impl<T: Send + 'static> Job<T> {
             let mut planner = Planner::new(context, inputs);
             (self.plan)(&mut planner)?;
             inputs = planner.inputs;
-            let cleanups = planner.cleanups;
-            match millrun_engine::run_then(planner.graph, move || {
-                cleanups.into_iter().try_for_each(|cleanup| cleanup())
-            }) {
+            match planner.cleanups.run_after(planner.graph) {
                 Err(Error::Misfit(_)) if !surveyed => surveyed = true,
                 outcome => break outcome?,
             }

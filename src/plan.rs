@@ -13,6 +13,21 @@ use millrun_operators::map::Map;
 use crate::spark::Cluster;
 use crate::time::{Ahead, Stream, carried};
 
+/// What to call once a job's actors have ended.
+#[derive(Default)]
+pub(crate) struct Cleanups(Vec<Box<dyn FnOnce() -> Result<()> + Send>>);
+
+impl Cleanups {
+    pub fn push(&mut self, cleanup: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.0.push(Box::new(cleanup));
+    }
+
+    /// Runs `graph`, and then these, before any sink commits.
+    pub fn run_after(self, graph: Graph) -> Result<()> {
+        millrun_engine::run_then(graph, move || self.0.into_iter().try_for_each(|cleanup| cleanup()))
+    }
+}
+
 /// A pipeline up to some step. It may be planned again, when a job starts again with wider types.
 pub(crate) type Plan = Box<dyn FnMut(Wants, &mut Planner) -> Result<Flow> + Send>;
 
@@ -109,8 +124,7 @@ pub(crate) struct Planner {
     pub branches: u64,
     /// Whether the plan will be shown and not run, so that it must write nothing.
     pub only_explains: bool,
-    /// What to call once the job's actors have ended.
-    pub cleanups: Vec<Box<dyn FnOnce() -> Result<()> + Send>>,
+    pub cleanups: Cleanups,
     pub ahead: Ahead,
     /// Whether the plan is made only to learn its columns.
     pub only_names: bool,
@@ -129,7 +143,7 @@ impl Planner {
             inputs_met: 0,
             branches: 0,
             only_explains: false,
-            cleanups: Vec::new(),
+            cleanups: Cleanups::default(),
             ahead: Ahead::default(),
             only_names: false,
             cluster: None,

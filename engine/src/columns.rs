@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, MAX_INLINE_VIEW_LEN};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, MAX_INLINE_VIEW_LEN, RecordBatch, RecordBatchOptions};
 use arrow::buffer::ScalarBuffer;
-use arrow::datatypes::{ArrowNativeType, DataType, Schema};
+use arrow::datatypes::{ArrowNativeType, DataType, Schema, SchemaRef};
 
 use crate::{Demand, Error, Result};
 
@@ -15,6 +15,11 @@ pub const TEXT: DataType = DataType::Utf8View;
 pub const INLINE: usize = MAX_INLINE_VIEW_LEN as usize;
 
 const MOST_NAMES_LISTED: usize = 20;
+
+/// A batch of `rows` rows, which may have no columns.
+pub fn make_batch(schema: SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_new_with_options(schema, columns, &RecordBatchOptions::new().with_row_count(Some(rows)))?)
+}
 
 /// The values of a primitive array, or the views of a view array, whose elements are as wide as `T`.
 pub fn raw<T: ArrowNativeType>(array: &dyn Array) -> ScalarBuffer<T> {
@@ -32,7 +37,16 @@ pub fn as_bytes(column: &ArrayRef) -> BinaryViewArray {
 
 /// Whether two column names are the same but for letter case and outer spaces.
 pub fn same_name(a: &str, b: &str) -> bool {
-    a.trim().chars().flat_map(char::to_lowercase).eq(b.trim().chars().flat_map(char::to_lowercase))
+    folded(a).eq(folded(b))
+}
+
+/// The form that all names share which are the [same](same_name).
+pub fn fold_name(name: &str) -> String {
+    folded(name).collect()
+}
+
+fn folded(name: &str) -> impl Iterator<Item = char> {
+    name.trim().chars().flat_map(char::to_lowercase)
 }
 
 /// The index of the column called `name`; an exact match wins.

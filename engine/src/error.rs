@@ -57,7 +57,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn of_panic(actor: &str, panic: &(dyn Any + Send)) -> Error {
+    /// The error for a `panic` that was caught in `actor`.
+    pub fn of_panic(actor: &str, panic: &(dyn Any + Send)) -> Error {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Error::Panic { actor: actor.into(), message: text.unwrap_or("no message").into() }
     }

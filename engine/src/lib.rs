@@ -25,7 +25,9 @@ pub use checkpoint::{
     Barriers, CHECKPOINT_FORMAT, Checkpoint, Checkpoints, LastCheckpoint, Occasion, Saved, Snapshot, StateFile,
     sync_path,
 };
-pub use columns::{INLINE, TEXT, as_bytes, find_column, find_spelled, no_such_column, printable, raw, same_name};
+pub use columns::{
+    INLINE, TEXT, as_bytes, find_column, find_spelled, fold_name, make_batch, no_such_column, printable, raw, same_name,
+};
 pub use context::{Context, Settings};
 pub use counters::{Counter, Counters, Stats, counter};
 pub use cpu::{highest, vectorized};

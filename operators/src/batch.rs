@@ -2,15 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, UInt32Array, make_array};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array, make_array};
 use arrow::compute::{cast, take_arrays};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use millrun_engine::Result;
-
-/// A batch of `rows` rows, which may have no columns.
-pub fn make_batch(schema: SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
-    Ok(RecordBatch::try_new_with_options(schema, columns, &RecordBatchOptions::new().with_row_count(Some(rows)))?)
-}
+pub use millrun_engine::make_batch;
 
 /// These `rows` of `batch`.
 pub fn take_rows(batch: &RecordBatch, rows: Vec<u32>) -> Result<RecordBatch> {

@@ -3,6 +3,7 @@
 pub mod aggregate;
 pub mod batch;
 pub mod cpu;
+pub mod expr;
 pub mod fold;
 pub mod keys;
 pub mod lookup;
@@ -18,4 +19,3 @@ pub mod words;
 
 /// The most rows that an operator puts in one batch of its own making.
 pub const BATCH_ROWS: usize = 8192;
-pub mod expr;

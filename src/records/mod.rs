@@ -149,7 +149,7 @@ impl<K: Datum, V: Datum> Records<K, V> {
             let mut combiner = combiner.clone();
             combiner.setup()?;
             let function = Typed::new(Closure::<_, (V,)>::new(combiner.clone()));
-            planner.cleanups.push(Box::new(move || Ok(combiner.cleanup()?)));
+            planner.cleanups.push(move || Ok(combiner.cleanup()?));
             Ok(Arc::new(function))
         }));
         self
@@ -184,7 +184,7 @@ impl<K: Datum, V: Datum> Records<K, V> {
             let mut partitioner = partitioner.clone();
             partitioner.setup()?;
             let partition = ByRecord(Closure::new(partitioner.clone()), parts);
-            planner.cleanups.push(Box::new(move || Ok(partitioner.cleanup()?)));
+            planner.cleanups.push(move || Ok(partitioner.cleanup()?));
             Ok(Arc::new(partition))
         }));
         self.shuffle.partition_sees_values = true;

@@ -13,7 +13,7 @@ use super::ranges::{self, Sample};
 use super::session::Session;
 use super::wire::{Duty, Kind, Order, Report, failure};
 use super::{Plan, Spark, task};
-use crate::plan::{Opened, Planner};
+use crate::plan::{Cleanups, Opened, Planner};
 
 /// A smaller split is not worth a task, and a larger one takes long to do again.
 const SPLIT_BYTES: std::ops::RangeInclusive<u64> = 8 << 20..=256 << 20;
@@ -63,7 +63,7 @@ pub(super) fn run(spark: &Spark, plan: Plan, settings: &Settings, context: &Cont
     client.session.release();
     client.take_notes(&inbox)?;
     planned.cluster.receive.inbox.get_or_init(|| inbox);
-    millrun_engine::run_then(planned.graph, || planned.cleanups.into_iter().try_for_each(|cleanup| cleanup()))
+    planned.cleanups.run_after(planned.graph)
 }
 
 /// Fails if tasks with these `arguments` would serve an earlier job.
@@ -83,7 +83,7 @@ fn claim(arguments: &[OsString]) -> Result<()> {
 struct Planned {
     cluster: Cluster,
     graph: Graph,
-    cleanups: Vec<Box<dyn FnOnce() -> Result<()> + Send>>,
+    cleanups: Cleanups,
 }
 
 impl Planned {

@@ -144,10 +144,7 @@ impl Task {
         match (self.order.duty, input) {
             (Duty::Measure, Some(input)) => self.answer(&input.dataset.measure(&input.demand)?)?,
             (Duty::Survey, Some(input)) => self.answer(&input.dataset.findings(&input.demand)?)?,
-            _ => {
-                let clean_up = || cleanups.into_iter().try_for_each(|cleanup| cleanup());
-                millrun_engine::run_then(cluster.finish(graph)?, clean_up)?;
-            }
+            _ => cleanups.run_after(cluster.finish(graph)?)?,
         }
         if self.order.duty == Duty::Run {
             inputs.iter_mut().try_for_each(|input| input.dataset.finish())?;

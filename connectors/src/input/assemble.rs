@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, UInt32Array, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::take;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use millrun_engine::{Demand, Error, Rest, Result, TEXT, Usage};
+use millrun_engine::{Demand, Error, Rest, Result, TEXT, Usage, fold_name, make_batch};
 
 use super::columnar::{conform, widen};
 
@@ -24,18 +24,17 @@ impl Places {
         if names().eq(&self.names) {
             return (0..self.names.len()).collect();
         }
-        let fold = |name: &str| name.trim().chars().flat_map(char::to_lowercase).collect::<String>();
         let mut is_taken = vec![false; self.names.len()];
         let mut places = vec![None; schema.fields().len()];
         for exact in [true, false] {
             for (name, place) in names().zip(&mut places).filter(|(_, place)| place.is_none()) {
-                let mut alike = self.by_folded_name.get(&fold(name)).into_iter().flatten().copied();
+                let mut alike = self.by_folded_name.get(&fold_name(name)).into_iter().flatten().copied();
                 *place = alike.find(|&other| !is_taken[other] && (!exact || self.names[other] == *name));
                 place.inspect(|&place| is_taken[place] = true);
             }
         }
         let mut add = |name: &String| {
-            self.by_folded_name.entry(fold(name)).or_default().push(self.names.len());
+            self.by_folded_name.entry(fold_name(name)).or_default().push(self.names.len());
             self.names.push(name.clone());
             self.names.len() - 1
         };
@@ -147,7 +146,7 @@ impl Assembly {
                 fields.map(|(field, column)| field.as_ref().clone().with_data_type(column.data_type().clone()));
             schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
         }
-        Ok(RecordBatch::try_new_with_options(schema, columns, &RecordBatchOptions::new().with_row_count(Some(rows)))?)
+        make_batch(schema, columns, rows)
     }
 }
 

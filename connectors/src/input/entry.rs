@@ -5,13 +5,13 @@ use std::io::{self, BufReader, ErrorKind, Read};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use encoding_rs::Encoding;
+use encoding_rs::{Encoding, UTF_8};
 use millrun_engine::{Context, Counter, Error, IoContext, Origin, Result};
 
 use super::folders::Folders;
 use super::listing::{Found, STDIN};
 use super::pipe::Pipe;
-use super::positioned::Handle;
+use super::positioned::{Handle, read_at};
 use super::span::Span;
 use super::transcode::to_utf8;
 use crate::s3::{self, Download};
@@ -92,6 +92,14 @@ impl Entry {
             Store::Object(download) => Handle::Object(download.of_ranges(Vec::new()).into()),
             _ => Handle::File(File::open(&self.path).at(&self.name)?),
         }))
+    }
+
+    /// The offset in its open `file` after any byte-order mark, if the text is in UTF-8.
+    pub(super) fn utf8_start(&self, file: &Handle) -> Result<Option<u64>> {
+        let mut head = [0; 3];
+        read_at(file, &mut head, 0).at(&self.name)?;
+        let (encoding, mark) = Encoding::for_bom(&head).unwrap_or((self.encoding, 0));
+        Ok((encoding == UTF_8).then_some(mark as u64))
     }
 
     /// A size of up to `most` for a buffer to read it through, so that a small file takes a small one.

@@ -14,7 +14,7 @@ use super::prune::may_match;
 use crate::records::{Evidence, Options, Shape};
 
 /// The value that Hive and Spark write for null.
-const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
+pub(crate) const NULL_VALUE: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// The keys and values of one file's folders, from the outermost.
 #[derive(Debug)]
@@ -26,7 +26,7 @@ impl Folders {
         let decode = |text: &str| percent_decode_str(text).decode_utf8().unwrap_or(text.into()).into_owned();
         let pairs = file.parent().into_iter().flatten().filter_map(|folder| {
             let (key, value) = folder.to_str()?.split_once('=').filter(|(key, _)| !key.is_empty())?;
-            Some((decode(key), (value != NULL).then(|| decode(value))))
+            Some((decode(key), (value != NULL_VALUE).then(|| decode(value))))
         });
         Folders(pairs.collect())
     }

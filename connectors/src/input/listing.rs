@@ -229,7 +229,6 @@ mod tests {
         assert!(error.to_string().contains("hdfs:// is not supported; mount"));
     }
 
-    #[cfg(unix)]
     #[test]
     fn a_link_loop_is_read_once() {
         let folder = Folder::with(&[("in/deep/a", "")]);

@@ -45,7 +45,7 @@ pub(crate) use decode::{decode_lines, origin_of};
 use encoding_rs::{Encoding, UTF_8};
 pub(crate) use entry::Entry;
 pub(crate) use feed::{Waiters, interruptible};
-pub(crate) use folders::folder_columns;
+pub(crate) use folders::{NULL_VALUE, folder_columns};
 pub use lines::{LINE, line_offsets, split_lines};
 pub(crate) use listing::{check_exist, find_files, has_wildcard, is_hidden, refuse_url};
 use millrun_engine::{Context, Error, Result, counter};

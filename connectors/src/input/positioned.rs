@@ -34,14 +34,10 @@ impl Handle {
 
 /// Reads some bytes at `offset`.
 pub(super) fn read_at(handle: &Handle, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-    let file = match handle {
-        Handle::File(file) => file,
-        Handle::Object(download) => return download.read_at(buffer, offset),
-    };
-    #[cfg(unix)]
-    return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
-    #[cfg(windows)]
-    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
+    match handle {
+        Handle::File(file) => std::os::unix::fs::FileExt::read_at(file, buffer, offset),
+        Handle::Object(download) => download.read_at(buffer, offset),
+    }
 }
 
 /// Appends exactly the `length` bytes at `offset` to `buffer`.

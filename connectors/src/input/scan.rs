@@ -6,13 +6,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use encoding_rs::{Encoding, UTF_8};
 use millrun_engine::{Counter, IoContext, Result};
 use parking_lot::{Condvar, Mutex};
 
 use super::cut::{Block, Chunk, Cutter, Framing};
 use super::entry::Entry;
-use super::positioned::{Handle, append_at, read_at};
+use super::positioned::{Handle, append_at};
 use super::source::{Piece, Reading, Split};
 
 /// A turn comes within microseconds, unless the disk is slow or the lane ahead has lost its core.
@@ -49,11 +48,9 @@ impl Scan {
             return Ok(Reading::Thread(self.in_sequence()));
         }
         let file = entry.open()?;
-        let mut head = [0; 3];
-        read_at(&file, &mut head, 0).at(&entry.name)?;
-        match Encoding::for_bom(&head).unwrap_or((entry.encoding, 0)) {
-            (encoding, mark) if encoding == UTF_8 => self.in_parallel(file, mark as u64, size),
-            _ => Ok(Reading::Thread(self.in_sequence())),
+        match entry.utf8_start(&file)? {
+            Some(start) => self.in_parallel(file, start, size),
+            None => Ok(Reading::Thread(self.in_sequence())),
         }
     }
 

@@ -100,7 +100,6 @@ fn folders_that_a_filter_rules_out_are_not_read() {
     assert!(after(7, "v").unwrap_err().contains("a.parquet"));
 }
 
-#[cfg(unix)]
 #[test]
 fn a_late_misfit_is_mended_by_a_survey_even_on_a_pipe() {
     let (text, count) = long_table("v,note\noops,x\n", &format!("1,{}\n", "x".repeat(200)), "1.5,x\n");
@@ -122,7 +121,6 @@ fn a_late_misfit_is_mended_by_a_survey_even_on_a_pipe() {
     }
 }
 
-#[cfg(unix)]
 #[test]
 fn a_job_that_cannot_start_again_does_not_wait_for_a_full_sample() {
     let folder = Folder::with(&[("a", "")]);

@@ -30,7 +30,6 @@ impl Folder {
     }
 
     /// A FIFO called `name`, which a thread writes to with `write`.
-    #[cfg(unix)]
     pub fn fifo(&self, name: &str, write: impl FnOnce(std::fs::File) + Send + 'static) -> PathBuf {
         let path = self.path(name);
         assert!(std::process::Command::new("mkfifo").arg(&path).status().unwrap().success());

@@ -84,7 +84,6 @@ fn another_encoding_needs_its_label() {
     assert_eq!(read(&input.encoding("latin1"), &lines(true), &context(2, Some(3))).unwrap(), ["ok", "ok", "café"]);
 }
 
-#[cfg(unix)]
 #[test]
 fn a_pipe_that_stays_open_is_read_as_it_comes_and_does_not_hold_a_failed_job() {
     let folder = Folder::with(&[("a", "")]);

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use millrun_engine::{Error, Event, Graph, Origin, Packet, Result, Stage, StageId, counter};
+use millrun_engine::{Error, Event, Graph, Origin, Packet, Result, Stage, StageId, counter, make_batch};
 
 use super::queue::{Item, Note};
 use super::silence::Silence;
@@ -79,6 +79,5 @@ fn cast(batch: &RecordBatch, schema: &SchemaRef, name: &str) -> Result<RecordBat
         conform(column, field.data_type())
             .map_err(|cause| Error::Data(format!("{name}, column '{}': {cause}", field.name())))
     });
-    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-    Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_>>()?, &options)?)
+    make_batch(schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
 }

@@ -243,10 +243,7 @@ fn send(place: Place, intake: &mut Intake, silence: &Silence) {
 }
 
 fn most_connections() -> usize {
-    #[cfg(unix)]
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-    #[cfg(not(unix))]
-    let files: Option<u64> = None;
     let files = files.and_then(|files| usize::try_from(files).ok()).unwrap_or(usize::MAX);
     MAX_CONNECTIONS.min(files - RESERVED_FILES.min(files / 2))
 }

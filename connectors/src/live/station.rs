@@ -53,10 +53,7 @@ impl Station {
         let shared = station.clone();
         let run = move || {
             let outcome = catch_unwind(AssertUnwindSafe(|| block_on(shared.supervise(read(&shared)))?));
-            shared.queue.end(outcome.unwrap_or_else(|panic| {
-                let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-                Err(Error::Panic { actor: "source".into(), message: text.unwrap_or("no message").to_string() })
-            }));
+            shared.queue.end(outcome.unwrap_or_else(|panic| Err(Error::of_panic("source", &*panic))));
         };
         let thread = std::thread::Builder::new().name("millrun-live".into()).spawn(run).at("starting a thread")?;
         Ok(Reader { station, thread: Some(thread) })

@@ -153,7 +153,6 @@ fn a_stop_takes_what_has_arrived_and_a_cancel_frees_the_port() {
     }
 }
 
-#[cfg(unix)]
 #[test]
 fn a_pipe_is_a_stream_on_request() {
     let (folder, (go_on, gate)) = (Folder::with(&[("file", "")]), std::sync::mpsc::channel());

@@ -180,6 +180,13 @@ impl Cells {
         }
     }
 
+    /// Appends the value of `row` as part of a key: then 0xFF, or 0xFE if it is null. Neither byte occurs in text.
+    #[inline]
+    pub fn put_delimited(&self, row: usize, out: &mut Vec<u8>) {
+        self.put(row, out);
+        out.push(if self.is_null(row) { 0xfe } else { 0xff });
+    }
+
     /// Kept apart so that [`Cells::put`] stays small enough to be part of the row loop.
     #[inline(never)]
     fn put_rarer(&self, row: usize, out: &mut Vec<u8>) {

@@ -11,8 +11,7 @@ use millrun_engine::{Error, Outbox, Packet, Result, Share, Step, batch_bytes, fi
 use super::cells::Dialect;
 use super::encode::{Address, Encode};
 use super::lines::cells_of;
-
-const NULL_VALUE: &str = "__HIVE_DEFAULT_PARTITION__";
+use crate::input::NULL_VALUE;
 
 /// The longest name that file systems take.
 const MOST_NAME_BYTES: usize = 255;
@@ -80,11 +79,7 @@ impl Encode for Partitioner {
         for row in 0..rest.num_rows() {
             identity.clear();
             identity.extend_from_slice(&packet.part.to_le_bytes());
-            for cells in &cells {
-                cells.put(row, &mut identity);
-                // Neither byte occurs in text.
-                identity.push(if cells.is_null(row) { 0xfe } else { 0xff });
-            }
+            cells.iter().for_each(|cells| cells.put_delimited(row, &mut identity));
             let folder = match self.known.get(identity.as_slice()) {
                 Some(&folder) => folder,
                 None => {
@@ -137,7 +132,7 @@ impl Encode for Partitioner {
     }
 }
 
-/// The folders for `values`, each of which ends in 0xFF, or in 0xFE if it is null.
+/// The folders for `values`, which are [delimited](super::cells::Cells::put_delimited).
 fn folder_path(keys: &Schema, values: &[u8]) -> Result<String> {
     let mut levels = Vec::new();
     for (field, value) in keys.fields().iter().zip(values.split_inclusive(|&byte| byte >= 0xfe)) {

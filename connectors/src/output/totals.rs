@@ -99,10 +99,7 @@ impl<W: Write + Send> Sink for TotalsSink<W> {
             let rank = ranks.filter(|ranks| ranks.is_valid(row)).map(|ranks| ranks.value(row));
             let rank = rank.filter(|rank| !rank.is_nan()).unwrap_or(f64::NEG_INFINITY);
             key.clear();
-            for cells in columns.iter().take(self.table.keys) {
-                cells.put(row, &mut key);
-                key.push(if cells.is_null(row) { 0xfe } else { 0xff });
-            }
+            columns.iter().take(self.table.keys).for_each(|cells| cells.put_delimited(row, &mut key));
             if rank >= self.floor || self.totals.contains_key(&key) {
                 self.totals.insert(key.clone(), Total { rank, row: shown(&columns, row) });
                 self.changed = true;

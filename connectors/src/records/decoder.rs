@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{BooleanArray, RecordBatch, RecordBatchOptions};
+use arrow::array::{BooleanArray, RecordBatch};
 use arrow::buffer::Buffer;
 use arrow::compute::filter_record_batch;
-use millrun_engine::{Error, Misfit, Origin, Result, printable, same_name};
+use millrun_engine::{Error, Misfit, Origin, Result, make_batch, printable, same_name};
 
 use super::column::{self, Chunk, Problem};
 use super::evidence::{Shape, schema_of};
@@ -71,8 +71,7 @@ impl Decoder {
         if shape.records {
             arrays.push(column::records(&chunk, &buffer, &table.records));
         }
-        let options = RecordBatchOptions::new().with_row_count(Some(rows));
-        let batch = RecordBatch::try_new_with_options(Arc::clone(&shape.schema), arrays, &options)?;
+        let batch = make_batch(Arc::clone(&shape.schema), arrays, rows)?;
         if problems.is_empty() && table.faults.is_empty() {
             if rows > 0 {
                 rejects.note_good_row();

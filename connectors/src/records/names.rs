@@ -1,11 +1,7 @@
 //! The columns of an input, numbered in the order in which they were met.
 
 use foldhash::{HashMap, HashSet};
-
-/// The form that names share when they differ only in letter case and outer spaces.
-pub(super) fn fold(name: &str) -> String {
-    name.trim().chars().flat_map(char::to_lowercase).collect()
-}
+pub(super) use millrun_engine::fold_name as fold;
 
 /// A header's names, made distinct: an empty one becomes `column3` if it is the third, and a second `a` becomes `a_1`.
 pub(super) fn distinct(names: Vec<&str>) -> Vec<String> {

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{BooleanArray, RecordBatch, RecordBatchOptions};
+use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Field, Schema, SchemaRef};
-use millrun_engine::{Demand, Result, Spelling, find_column, same_name};
+use millrun_engine::{Demand, Result, Spelling, find_column, make_batch, same_name};
 
 use super::{Bound, Expr, Item, Named, bind};
 
@@ -85,8 +85,7 @@ impl Project {
             Output::Passed(index) => Ok(batch.column(*index).clone()),
             Output::Computed(bound) => bound.evaluate(batch),
         });
-        let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-        Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_>>()?, &options)?)
+        make_batch(schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
     }
 }
 

@@ -48,11 +48,6 @@ impl Grid {
         Ok(Grid { size, slide, overlap, zone })
     }
 
-    /// Whether each row is in one window.
-    pub fn is_tumbling(&self) -> bool {
-        self.size == self.slide
-    }
-
     pub(super) fn size(&self) -> i64 {
         self.size
     }

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::iter;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, MutableArrayData, RecordBatch, RecordBatchOptions, layout, make_array};
+use arrow::array::{ArrayRef, AsArray, MutableArrayData, RecordBatch, layout, make_array};
 use arrow::buffer::Buffer;
 use arrow::datatypes::{DataType, Schema, SchemaRef};
 use arrow::ipc::convert::try_fb_to_schema;
 use arrow::ipc::reader::{read_dictionary, read_footer_length, read_record_batch};
 use arrow::ipc::{self, MetadataVersion, root_as_footer, root_as_message};
+use millrun_engine::make_batch;
 
 use super::super::positioned::{Handle, append_at};
 use super::{Batches, Decoded, Portion, Portions, Request, check_unchanged};
@@ -258,6 +259,5 @@ fn copy_rows(batch: &RecordBatch, start: usize, rows: usize) -> Decoded<RecordBa
         })
     };
     let columns = batch.columns().iter().map(copy).collect::<Decoded<_>>()?;
-    let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    Ok(RecordBatch::try_new_with_options(batch.schema(), columns, &options)?)
+    Ok(make_batch(batch.schema(), columns, rows)?)
 }

@@ -182,7 +182,6 @@ fn months_of_an_interval_are_not_dropped_in_silence() {
     assert!(error.to_string().contains("months"), "{error}");
 }
 
-#[cfg(unix)]
 #[test]
 fn a_pipe_is_copied_first() {
     let (folder, bytes) = (Folder::with(&[("a", "")]), stored(&varied(2), "parquet", 9));

@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use encoding_rs::{Encoding, UTF_8};
-use millrun_engine::{Demand, IoContext, Result};
+use millrun_engine::{Demand, Result};
 use serde::{Deserialize, Serialize};
 
 use super::super::plan::Content;
-use super::super::positioned::read_at;
 use super::super::span::{self, Edge, Extent, Span};
 use super::super::{Entry, Framing, LineFraming};
 use super::Dataset;
@@ -73,7 +71,7 @@ impl Dataset {
             Content::Records(layout) => (layout.clone(), layout.body_start() as u64),
             Content::Columns(_) => return Ok(None),
         };
-        let body = utf8_start(&entry)?.unwrap_or(0) + preamble..entry.size().unwrap_or(0);
+        let body = entry.utf8_start(&*entry.open()?)?.unwrap_or(0) + preamble..entry.size().unwrap_or(0);
         entry.span.map(|span| span.measure(&entry, framing, body, &self.context)).transpose()
     }
 
@@ -95,16 +93,8 @@ fn is_splittable(entry: &Entry, content: &Content) -> Result<bool> {
         _ if entry.codec.is_some() => false,
         Content::Columns(_) => true,
         Content::Records(layout) if layout.has_documents() => false,
-        Content::Lines | Content::Records(_) => utf8_start(entry)?.is_some(),
+        Content::Lines | Content::Records(_) => entry.utf8_start(&*entry.open()?)?.is_some(),
     })
-}
-
-/// The offset after any byte-order mark, if the text is in UTF-8.
-fn utf8_start(entry: &Entry) -> Result<Option<u64>> {
-    let mut head = [0; 3];
-    read_at(&*entry.open()?, &mut head, 0).at(&entry.name)?;
-    let (encoding, mark) = Encoding::for_bom(&head).unwrap_or((entry.encoding, 0));
-    Ok((encoding == UTF_8).then_some(mark as u64))
 }
 
 #[cfg(test)]
