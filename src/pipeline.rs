@@ -2,9 +2,9 @@
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use millrun_connectors::{Input, Output};
+use millrun_connectors::{Input, Output, conform_batch};
 use millrun_engine::{BoxError, Misfit, Outbox, Packet, Placement, Result, Sink, Source, Stage, Step, counter};
-use millrun_operators::batch::{conform, engine_schema};
+use millrun_operators::batch::engine_schema;
 use millrun_operators::sort::Trim;
 
 use crate::batches::{self, BatchMapper, MapFn};
@@ -164,7 +164,7 @@ fn adopt(flow: Flow, planner: &mut Planner) -> Result<Flow> {
     let (schema, rows) = (engine_schema(&flow.schema), planner.context().counter(counter::INPUT_ROWS));
     planner.map(flow, "adopt", schema.clone(), move |packet| {
         rows.add(packet.batch.num_rows());
-        conform(&packet.batch, &schema)
+        conform_batch(&packet.batch, &schema, "the source")
     })
 }
 

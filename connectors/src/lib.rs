@@ -12,7 +12,7 @@ mod zlib;
 pub use format::{Codec, Format};
 pub use input::{
     Block, Briefing, Chunk, Cutter, Dataset, Extent, Findings, Framing, Input, LINE, LineFraming, Split, WordFraming,
-    line_offsets, split_lines,
+    conform_batch, line_offsets, split_lines,
 };
 pub use kafka::KafkaSettings;
 pub use live::{Begin, DEFAULT_IDLE, MAX_CONNECTIONS, MAX_STREAM_RECORD_BYTES, plan_stream};

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::{Arc, Mutex};
 
-use millrun::arrow::array::{AsArray, Int64Array, RecordBatch};
+use millrun::arrow::array::{AsArray, Int64Array, RecordBatch, StringArray};
 use millrun::arrow::datatypes::Int64Type;
 use millrun::{
     Aggregator, BoxError, Emitter, FirstLetter, Input, Mapper, Output, Packet, Pipeline, Records, Reducer, Result,
@@ -176,6 +176,18 @@ fn stages_chain_and_mix_with_columns() {
         Ok(RecordBatch::try_from_iter([("twice", Arc::new(doubles) as _)])?)
     });
     assert_eq!(doubled.key_by("").aggregate(["sum(twice) as s"]).records("", "s").collect().unwrap(), [((), 12_i64)]);
+}
+
+#[test]
+fn a_batch_that_does_not_fit_its_schema_fails_the_job() {
+    let (number, word) = (Arc::new(Int64Array::from(vec![1])), Arc::new(StringArray::from(vec!["one"])));
+    let schema = RecordBatch::try_from_iter_with_nullable([("n", number.clone() as _, true)]).unwrap().schema();
+    let wrong_type = RecordBatch::try_from_iter([("n", word as _)]).unwrap();
+    let too_wide = RecordBatch::try_from_iter([("n", number.clone() as _), ("m", number as _)]).unwrap();
+    for (batch, cause) in [(wrong_type, "column 'n'"), (too_wide, "has 2 columns")] {
+        let error = Pipeline::from_batches(schema.clone(), [Ok(batch)]).collect().unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
 }
 
 #[test]

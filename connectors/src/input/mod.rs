@@ -36,7 +36,7 @@ mod transcode;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use columnar::conform;
+pub use columnar::conform_batch;
 pub(crate) use cut::count_line_ends;
 pub use cut::{Block, Chunk, Cutter, Framing, LineFraming, WordFraming};
 pub(crate) use dataset::check_alike;

@@ -7,13 +7,13 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use millrun_engine::{Error, Event, Graph, Origin, Packet, Result, Stage, StageId, counter, make_batch};
+use millrun_engine::{Event, Graph, Origin, Packet, Result, Stage, StageId, counter};
 
 use super::queue::{Item, Note};
 use super::silence::Silence;
 use super::source::LiveSource;
 use super::station::Station;
-use crate::input::conform;
+use crate::input::conform_batch;
 
 /// Adds a source on each lane that reads `batches` as one live input, called `name`, with the events of a socket.
 ///
@@ -54,7 +54,7 @@ async fn follow(
                 None => break,
                 Some(batch) if batch.num_rows() == 0 => {}
                 Some(batch) => {
-                    let packet = Packet { origin: Some(origin.clone()), ..Packet::new(cast(&batch, schema, &origin.name)?) };
+                    let packet = Packet { origin: Some(origin.clone()), ..Packet::new(conform_batch(&batch, schema, &origin.name)?) };
                     origin.line += batch.num_rows() as u64;
                     silence.voice().spoke_at(station.now());
                     place.fill(vec![Item { packet, note: Note::default() }]);
@@ -68,16 +68,4 @@ async fn follow(
     }
     station.queue.tell_now(Event::Closed, &origin);
     Ok(())
-}
-
-fn cast(batch: &RecordBatch, schema: &SchemaRef, name: &str) -> Result<RecordBatch> {
-    let (has, wants) = (batch.num_columns(), schema.fields().len());
-    if has != wants {
-        return Err(Error::Data(format!("{name}: a batch has {has} columns, but the schema has {wants}")));
-    }
-    let columns = batch.columns().iter().zip(schema.fields()).map(|(column, field)| {
-        conform(column, field.data_type())
-            .map_err(|cause| Error::Data(format!("{name}, column '{}': {cause}", field.name())))
-    });
-    make_batch(schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
 }

@@ -14,7 +14,8 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Schema};
 use millrun_engine::{BoxError, Constraint, Context, Counter, Error, IoContext, Result, counter};
-pub(crate) use types::conform;
+pub(super) use types::conform;
+pub use types::conform_batch;
 pub(super) use types::widen;
 
 use super::entry::Entry;

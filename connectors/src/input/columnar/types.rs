@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, ListArray, StructArray, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, ListArray, RecordBatch, StructArray, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType::{self, *};
-use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, Field, FieldRef, Schema};
+use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, Field, FieldRef, Schema, SchemaRef};
 use arrow::error::ArrowError;
-use millrun_engine::{TEXT, same_name};
+use millrun_engine::{Error, TEXT, make_batch, same_name};
 
 /// `schema` without its encodings and metadata. Any column may be null, since another file may lack it.
 pub(super) fn plain_schema(schema: &Schema) -> Schema {
@@ -103,6 +103,19 @@ fn digits(data_type: &DataType) -> (i16, i8) {
         Int64 => (19, 0),
         _ => (10, 0),
     }
+}
+
+/// A `batch` of the user's input called `name`, cast to `schema`. A value that can't be cast is an error.
+pub fn conform_batch(batch: &RecordBatch, schema: &SchemaRef, name: &str) -> Result<RecordBatch, Error> {
+    let (has, wants) = (batch.num_columns(), schema.fields().len());
+    if has != wants {
+        return Err(Error::Data(format!("{name}: a batch has {has} columns, but the schema has {wants}")));
+    }
+    let columns = batch.columns().iter().zip(schema.fields()).map(|(column, field)| {
+        conform(column, field.data_type())
+            .map_err(|cause| Error::Data(format!("{name}, column '{}': {cause}", field.name())))
+    });
+    make_batch(schema.clone(), columns.collect::<Result<_, _>>()?, batch.num_rows())
 }
 
 /// `column` as `target`, which is its plain type or a wider one. A value that does not fit is an error.
