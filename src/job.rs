@@ -10,14 +10,12 @@ use arrow::datatypes::{Schema, SchemaRef};
 use futures::FutureExt;
 use futures::channel::oneshot;
 use millrun_connectors::{Format, Output, REJECTED, Results};
-use millrun_engine::{
-    Checkpoint, Context, Counter, Error, IoContext, Misfit, Packet, Rest, Result, Saved, Settings, Sink, Snapshot,
-    Stage, Stats, counter,
-};
+use millrun_engine::{Checkpoint, Context, Error, IoContext, Misfit, Packet, Rest, Result, Settings, Sink, Stats};
 use millrun_operators::sort::Trim;
 use parking_lot::Mutex;
 
-use crate::plan::{Flow, Planner, Wants};
+use crate::plan::{Planner, Wants};
+use crate::sinks::{UserSink, WriteFn, add_sink};
 use crate::time::carried;
 use crate::{Pipeline, Spark, sort};
 
@@ -90,7 +88,7 @@ impl Job {
         Job::new(move |planner| {
             let flow = carried::strip((pipeline.plan)(Wants::everything(Misfit::Widen), planner)?, planner)?;
             let flow = planner.drop_twins(flow)?;
-            add_sink(&flow, "the user's", UserSink { unused: unused.clone(), sink: None }, planner);
+            add_sink(&flow, "the user's", UserSink::new(&unused), planner);
             Ok(())
         })
     }
@@ -255,86 +253,5 @@ impl<T> Future for Running<T> {
 impl<T> Drop for Running<T> {
     fn drop(&mut self) {
         self.cancel();
-    }
-}
-
-fn add_sink(flow: &Flow, name: &str, sink: impl Sink + 'static, planner: &mut Planner) {
-    let sink = Counted(Box::new(sink), planner.context().counter(counter::OUTPUT_ROWS));
-    planner.graph.sink(Stage::new("sink", name).after(flow.stage, flow.gather()), Box::new(sink));
-}
-
-struct WriteFn<F>(F);
-
-impl<F: FnMut(Packet) -> Result<()> + Send> Sink for WriteFn<F> {
-    fn write(&mut self, packet: Packet) -> Result<()> {
-        self.0(packet)
-    }
-}
-
-struct Counted(Box<dyn Sink>, Counter);
-
-impl Sink for Counted {
-    fn write(&mut self, packet: Packet) -> Result<()> {
-        self.1.add(packet.batch.num_rows());
-        if packet.batch.num_rows() > 0 { self.0.write(packet) } else { Ok(()) }
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        self.0.flush()
-    }
-
-    fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        self.0.save(snapshot)
-    }
-
-    fn restore(&mut self, saved: &Saved) -> Result<()> {
-        self.0.restore(saved)
-    }
-
-    fn prepare(&mut self) -> Result<()> {
-        self.0.prepare()
-    }
-
-    fn commit(self: Box<Self>) -> Result<()> {
-        self.0.commit()
-    }
-}
-
-/// Takes the user's sink at its first use, so that a job that starts again before any output still has it.
-struct UserSink {
-    unused: Arc<Mutex<Option<Box<dyn Sink>>>>,
-    sink: Option<Box<dyn Sink>>,
-}
-
-impl UserSink {
-    fn get(&mut self) -> Result<&mut Box<dyn Sink>> {
-        self.sink = self.sink.take().or_else(|| self.unused.lock().take());
-        self.sink.as_mut().ok_or_else(|| Error::Data("a column's type changed after rows had gone to the sink".into()))
-    }
-}
-
-impl Sink for UserSink {
-    fn write(&mut self, packet: Packet) -> Result<()> {
-        self.get()?.write(packet)
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        self.get()?.flush()
-    }
-
-    fn save(&mut self, snapshot: &mut Snapshot) -> Result<()> {
-        self.get()?.save(snapshot)
-    }
-
-    fn restore(&mut self, saved: &Saved) -> Result<()> {
-        self.get()?.restore(saved)
-    }
-
-    fn prepare(&mut self) -> Result<()> {
-        self.get()?.prepare()
-    }
-
-    fn commit(self: Box<Self>) -> Result<()> {
-        self.sink.map_or(Ok(()), |sink| sink.commit())
     }
 }

@@ -38,6 +38,7 @@ mod query;
 mod read;
 mod records;
 mod select;
+mod sinks;
 mod sort;
 mod spark;
 mod status;

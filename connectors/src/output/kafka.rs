@@ -10,7 +10,8 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::{BaseRecord, Producer, ThreadedProducer};
 
 use super::encode::Encode;
-use super::{Output, Results, add_encoders, lines};
+use super::plan::add_encoders;
+use super::{Output, Results, lines};
 use crate::Format;
 use crate::input::interruptible;
 use crate::kafka::{Address, Cluster, Observer, warn};

@@ -16,6 +16,7 @@ mod objects;
 mod parquet;
 mod partition;
 mod parts;
+mod plan;
 mod quoting;
 mod resumable;
 mod rolling;
@@ -29,35 +30,17 @@ mod tests;
 mod topic;
 mod totals;
 
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use arrow::datatypes::SchemaRef;
-use millrun_engine::{Context, Error, Graph, Placement, Result, Route, Share, Sink, Stage, StageId, counter};
+use millrun_engine::{Error, Result};
 
-use self::columnar::{ArrowEncoder, Conformer};
-use self::encode::{Encode, EncodeOperator, Unchanged};
-use self::folder::{FolderSink, PartFiles};
-use self::frame::Layout;
 pub use self::handover::{Depot, Handover};
-use self::lines::LineEncoder;
-use self::objects::ObjectSink;
-use self::parquet::ParquetEncoder;
-use self::partition::Partitioner;
-use self::parts::PartNames;
 pub use self::parts::REJECTED;
-use self::resumable::{Remembered, ResumableSink};
-use self::rolling::RollingSink;
-use self::single::{Device, DeviceSink, FileSink};
-use self::table::TableSink;
+pub use self::plan::Results;
 use self::target::{Kind, Target};
-use self::totals::TotalsSink;
 pub use self::totals::TotalsTable;
 use crate::kafka::KafkaSettings;
 use crate::{Codec, Format};
-
-/// The weight of the memory that an encoder holds rows in.
-const ENCODER_WEIGHT: usize = 1;
 
 const NEEDS_END: &str = "an output file appears only when complete, and a stream may never end; \
                          give -o a folder, or redirect standard output";
@@ -80,25 +63,6 @@ pub struct Output {
     handover: Option<Handover>,
     kafka: KafkaSettings,
     key_columns: Option<usize>,
-}
-
-/// What an [`Output`] is about to be given.
-#[derive(Clone, Debug)]
-pub struct Results {
-    /// The columns.
-    pub schema: SchemaRef,
-    /// The number of parts. Every packet's part is less.
-    pub parts: usize,
-    /// Whether no reduce came before, which names the parts `part-m-…`.
-    pub map_only: bool,
-    /// Whether packets are to be written in the order of their sequence numbers.
-    pub ordered: bool,
-    /// The format to use if neither the user nor an extension names one.
-    pub default_format: Format,
-    /// Whether the job may never end, so that results must show as they come.
-    pub stream: bool,
-    /// If each row replaces the last one with its key: how a terminal shows them.
-    pub running_totals: Option<TotalsTable>,
 }
 
 impl Output {
@@ -183,31 +147,6 @@ impl Output {
         self
     }
 
-    /// This output as a job that takes checkpoints sees it: what an earlier run of that job wrote is not in its way.
-    #[doc(hidden)]
-    pub fn for_job(&self, context: &Context) -> Result<Output> {
-        let Some(checkpoints) = context.checkpoints() else { return Ok(self.clone()) };
-        context.identify("the output", if self.kind == Kind::Folder { "a folder" } else { "no folder" })?;
-        self.format.iter().try_for_each(|format| context.identify("--output-format", format.name()))?;
-        if !self.partition_by.is_empty() {
-            context.identify("--partition-by", self.partition_by.join(","))?;
-        }
-        let Ok(target) = Target::resolve(&self.path, self.kind) else { return Ok(self.clone()) };
-        if let (Target::Folder(folder), Ok(own)) = (&target, checkpoints.folder().canonicalize())
-            && own.starts_with(&folder.place.real)
-        {
-            let place = checkpoints.folder().display();
-            return Err(Error::Usage(format!(
-                "the checkpoint folder {place} is in the output folder; put it beside that"
-            )));
-        }
-        let seal = resumable::seal_of(&target);
-        let was_written = seal.map_or(Ok(false), |seal| resumable::was_written(&seal, checkpoints))?;
-        let is_resumed =
-            matches!(&target, Target::Folder(folder) if resumable::is_resumed(&folder.place.real, checkpoints));
-        Ok(Output { overwrite: self.overwrite || was_written, is_resumed, ..self.clone() })
-    }
-
     /// Refuses existing output, and settings that don't go together, before any work is done.
     pub fn check(&self) -> Result<()> {
         if self.kind == Kind::Kafka { self.checked_topic().map(drop) } else { self.checked_target().map(drop) }
@@ -231,99 +170,6 @@ impl Output {
     /// The folder that parts are written to, if the output is one.
     pub fn folder(&self) -> Option<&Path> {
         (self.kind == Kind::Folder).then_some(&self.path)
-    }
-
-    /// Adds the stages that encode and write what `input` gives.
-    pub fn plan(&self, graph: &mut Graph, input: StageId, results: &Results) -> Result<()> {
-        #[cfg(feature = "kafka")]
-        if self.kind == Kind::Kafka {
-            return kafka::plan(self, &self.checked_topic()?, graph, input, results);
-        }
-        let target = self.checked_target()?;
-        if matches!(target, Target::Device(Device::Stdout)) && self.suits_a_table(results) {
-            return plan_table(graph, input, results);
-        }
-        let format = self.resolved_format(results.default_format);
-        let codec = self.checked_codec(format)?;
-        let visible = encode::without_twins(&results.schema)?;
-        let (keys, schema) = partition::split_schema(&visible, &self.partition_by)?;
-        let rolls = results.stream && matches!(target, Target::Folder(_));
-        let layout = match format {
-            Format::Parquet => Layout::parquet(&schema)?,
-            // Only the stream format can be read before its end.
-            Format::Arrow => Layout::arrow(&schema, self.names_arrow_stream() || results.stream && !rolls)?,
-            _ => Layout::lines(&schema, format, codec)?,
-        };
-        let holds_rows = format == Format::Parquet || !keys.is_empty();
-        let share = if holds_rows { graph.share(ENCODER_WEIGHT) } else { Share::fixed(0) };
-        let placement = if matches!(target, Target::Device(_)) { Placement::Detached } else { Placement::Single };
-        let seal = resumable::seal_of(&target).filter(|_| !results.stream);
-        let mut sink = self.sink(target, layout, results, &share, graph.context())?;
-        if let Some((seal, checkpoints)) = seal.zip(graph.context().checkpoints().cloned()) {
-            sink = Box::new(Remembered { sink, seal, checkpoints });
-        }
-
-        let encoder = || -> Box<dyn Encode> {
-            let conformer = || Conformer::new(&schema, format, rolls);
-            let encoder: Box<dyn Encode> = match format {
-                Format::Parquet => Box::new(ParquetEncoder::new(conformer(), share.clone())),
-                Format::Arrow => Box::new(ArrowEncoder(conformer())),
-                _ => Box::new(LineEncoder::new(&schema, format, codec, placement != Placement::Detached)),
-            };
-            if keys.is_empty() { encoder } else { Box::new(Partitioner::new(keys.clone(), encoder, share.clone())) }
-        };
-        // Cut by sequence number and again by folder, row groups would be tiny; one encoder can span the numbers.
-        let single = results.ordered && !keys.is_empty() && format.is_columnar();
-        let detail =
-            codec.map_or(format.name().to_string(), |codec| format!("{}.{}", format.name(), codec.extension()));
-        let (encode, route) = add_encoders(graph, input, &detail, results, single, encoder)?;
-        let place =
-            if self.kind == Kind::Stdout { Device::Stdout.to_string() } else { self.path.display().to_string() };
-        graph.sink(Stage::new("sink", place).placed(placement).after(encode, route), sink);
-        Ok(())
-    }
-
-    fn sink(
-        &self,
-        target: Target,
-        layout: Layout,
-        results: &Results,
-        share: &Share,
-        context: &Context,
-    ) -> Result<Box<dyn Sink>> {
-        Ok(match target {
-            Target::Device(device) => Box::new(DeviceSink::new(device, layout)?),
-            Target::Objects(objects) => {
-                Box::new(ObjectSink::new(objects, self.part_names(results)?, layout, results, context)?)
-            }
-            Target::File(_) if results.stream => return Err(Error::Usage(NEEDS_END.into())),
-            Target::File(file) => {
-                let sink = FileSink::new(file, layout, self.overwrite)?;
-                self.adopting(sink.staged().into(), sink, None)?
-            }
-            Target::Folder(folder) => {
-                let files = PartFiles::new(&folder, layout, self.part_names(results)?, results.parts);
-                if let Some(checkpoints) = context.checkpoints().filter(|_| results.stream) {
-                    Box::new(ResumableSink::new(folder, files, self.overwrite, checkpoints)?)
-                } else if results.stream {
-                    Box::new(RollingSink::new(folder, files, self.overwrite)?)
-                } else {
-                    let sink = FolderSink::new(folder, files, self.overwrite)?;
-                    let sink = if self.partition_by.is_empty() {
-                        sink.with_empty_parts(!self.lazy)
-                    } else {
-                        sink.within(share.clone())
-                    };
-                    self.adopting(sink.staged().into(), sink, Some(results.parts.max(1)))?
-                }
-            }
-        })
-    }
-
-    fn part_names(&self, results: &Results) -> Result<PartNames> {
-        let format = self.resolved_format(results.default_format);
-        let usual_prefix = if results.map_only { "part-m-" } else { "part-r-" };
-        Ok(PartNames::new(self.part_prefix.as_deref().unwrap_or(usual_prefix), format, self.checked_codec(format)?))
     }
 
     fn checked_target(&self) -> Result<Target> {
@@ -368,52 +214,4 @@ impl Output {
     fn named_format(&self) -> Option<Format> {
         self.format.or_else(|| if self.kind == Kind::Kafka { Some(Format::Jsonl) } else { Format::of_path(&self.path) })
     }
-
-    fn names_arrow_stream(&self) -> bool {
-        self.kind == Kind::File && self.path.extension().is_some_and(|name| name.eq_ignore_ascii_case("arrows"))
-    }
-
-    fn suits_a_table(&self, results: &Results) -> bool {
-        let is_table = results.default_format != Format::Text || results.running_totals.is_some();
-        let is_terminal = self.handover.as_ref().map_or_else(|| std::io::stdout().is_terminal(), Handover::is_terminal);
-        is_table && self.named_format().is_none() && self.codec.is_none() && is_terminal
-    }
-}
-
-fn plan_table(graph: &mut Graph, input: StageId, results: &Results) -> Result<()> {
-    let schema = encode::without_twins(&results.schema)?;
-    let screen = Device::Stdout.open()?;
-    // An input of unknown size is a pipe, whose next rows may be long in coming.
-    let may_trickle = results.map_only && graph.context().expected_bytes().get() == 0;
-    let sink: Box<dyn Sink> = match results.running_totals {
-        Some(table) => Box::new(TotalsSink::new(&schema, table, screen)),
-        None => Box::new(TableSink::new(&schema, results.stream || may_trickle, screen)),
-    };
-    let (encode, route) = add_encoders(graph, input, "table", results, false, || Box::new(Unchanged))?;
-    graph.sink(Stage::new("sink", "the terminal").placed(Placement::Detached).after(encode, route), sink);
-    Ok(())
-}
-
-/// Adds the `encode` stage, on the lanes or as a `single` actor that takes its input in order, and gives the route
-/// from there to the sink.
-fn add_encoders(
-    graph: &mut Graph,
-    input: StageId,
-    detail: &str,
-    results: &Results,
-    single: bool,
-    encoder: impl Fn() -> Box<dyn Encode>,
-) -> Result<(StageId, Route)> {
-    let stage = Stage::new("encode", detail);
-    let stage = if single {
-        stage.placed(Placement::Single).after(input, Route::Ordered)
-    } else {
-        // On a stream, a key's last row is its answer, so rows must not overtake each other on different lanes.
-        let spreads = graph.width(input) < graph.context().lanes() && (results.ordered || !results.stream);
-        stage.after(input, if spreads { Route::Spread } else { Route::Lane })
-    };
-    let sequenced = results.ordered && !single;
-    let rows = graph.context().counter(counter::OUTPUT_ROWS);
-    let encode = graph.operator(stage, |_| Ok(EncodeOperator::new(encoder(), sequenced, rows.clone())))?;
-    Ok((encode, if sequenced { Route::Ordered } else { Route::Gather }))
 }

@@ -9,14 +9,17 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use millrun_engine::{Checkpoints, Occasion, Packet, Result, Saved, Sink, Snapshot, batch_bytes, sync_path};
+use millrun_engine::{
+    Checkpoints, Context, Error, Occasion, Packet, Result, Saved, Sink, Snapshot, batch_bytes, sync_path,
+};
 use walkdir::WalkDir;
 
+use super::Output;
 use super::folder::PartFiles;
 use super::parts::{Contents, PENDING, SUCCESS};
 use super::rolling::{ROLL_BYTES, publish};
 use super::staging;
-use super::target::{FolderTarget, Target};
+use super::target::{FolderTarget, Kind, Target};
 
 /// The file in [`PENDING`] that names the job whose folder this is.
 const OWNER: &str = "job";
@@ -24,8 +27,34 @@ const OWNER: &str = "job";
 /// The name under which a checkpoint folder remembers what a bounded job wrote.
 const WRITTEN: &str = "bounded output";
 
+impl Output {
+    /// This output as a job that takes checkpoints sees it: what an earlier run of that job wrote is not in its way.
+    #[doc(hidden)]
+    pub fn for_job(&self, context: &Context) -> Result<Output> {
+        let Some(checkpoints) = context.checkpoints() else { return Ok(self.clone()) };
+        context.identify("the output", if self.kind == Kind::Folder { "a folder" } else { "no folder" })?;
+        self.format.iter().try_for_each(|format| context.identify("--output-format", format.name()))?;
+        if !self.partition_by.is_empty() {
+            context.identify("--partition-by", self.partition_by.join(","))?;
+        }
+        let Ok(target) = Target::resolve(&self.path, self.kind) else { return Ok(self.clone()) };
+        if let (Target::Folder(folder), Ok(own)) = (&target, checkpoints.folder().canonicalize())
+            && own.starts_with(&folder.place.real)
+        {
+            let place = checkpoints.folder().display();
+            return Err(Error::Usage(format!(
+                "the checkpoint folder {place} is in the output folder; put it beside that"
+            )));
+        }
+        let seal = seal_of(&target);
+        let was_written = seal.map_or(Ok(false), |seal| was_written(&seal, checkpoints))?;
+        let is_resumed = matches!(&target, Target::Folder(folder) if is_resumed(&folder.place.real, checkpoints));
+        Ok(Output { overwrite: self.overwrite || was_written, is_resumed, ..self.clone() })
+    }
+}
+
 /// Whether `folder` is the one that the stream which is resumed has written to.
-pub(super) fn is_resumed(folder: &Path, checkpoints: &Checkpoints) -> bool {
+fn is_resumed(folder: &Path, checkpoints: &Checkpoints) -> bool {
     let owner = fs::read_to_string(folder.join(PENDING).join(OWNER));
     checkpoints.resumed_from() > 0 && owner.is_ok_and(|owner| owner == checkpoints.job())
 }
@@ -191,7 +220,7 @@ fn stamp(seal: &Path) -> Option<(u64, i64, i64)> {
 }
 
 /// Whether `seal` is just what an earlier run of this bounded job left.
-pub(super) fn was_written(seal: &Path, checkpoints: &Checkpoints) -> Result<bool> {
+fn was_written(seal: &Path, checkpoints: &Checkpoints) -> Result<bool> {
     Ok(checkpoints.saved(WRITTEN).get("stamp")?.is_some_and(|written| Some(written) == stamp(seal)))
 }
 
