@@ -59,9 +59,11 @@ use crate::records::{Options, Rejects};
 
 /// What a job reads. It is only a description, and does no I/O.
 ///
-/// A path is a file, a folder, a glob, any of those at `s3://BUCKET/`, or `-` for standard input. `tcp://HOST:PORT` connects to a server, and
-/// `listen://HOST:PORT` accepts clients until the job is stopped; either makes it a stream.
+/// A path is a file, a folder, a glob, any of those at `s3://BUCKET/`, or `-` for standard input. `tcp://HOST:PORT`
+/// connects to a server, `listen://HOST:PORT` accepts clients until the job is stopped, and `kafka://BROKERS/TOPIC`
+/// reads a topic; each of these makes it a stream.
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct Input {
     paths: Vec<PathBuf>,
     format: Option<Format>,
@@ -189,11 +191,13 @@ impl Input {
     }
 
     /// Leaves the file of [bad rows](Input::bad_rows) alone, for a job that is planned and not run.
+    #[doc(hidden)]
     pub fn without_bad_rows(self) -> Input {
         Input { bad_rows: None, ..self }
     }
 
     /// Lists the files, or connects and binds, and makes the file of bad rows.
+    #[doc(hidden)]
     pub fn open(&self, context: &Context) -> Result<Dataset> {
         self.check_topics()?;
         let options = self.options()?;

@@ -85,6 +85,7 @@ impl Handover {
 
 impl Output {
     /// This output, for a process with the part that `handover` says.
+    #[doc(hidden)]
     pub fn shared(&self, handover: &Handover) -> Result<Output> {
         let mut output = Output { handover: Some(handover.clone()), ..self.clone() };
         let Some(attempt) = handover.attempt else {

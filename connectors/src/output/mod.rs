@@ -49,6 +49,7 @@ const NEEDS_END: &str = "an output file appears only when complete, and a stream
 ///
 /// A batch job's files appear whole or not at all, and existing output is refused unless [`Output::overwrite`] is set.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Output {
     path: PathBuf,
     kind: Kind,
@@ -153,21 +154,25 @@ impl Output {
     }
 
     /// The chosen format, else the one that the extension names, else `default`.
+    #[doc(hidden)]
     pub fn resolved_format(&self, default: Format) -> Format {
         self.named_format().unwrap_or(default)
     }
 
     /// Whether even a batch job's rows can't be taken back once written, as on standard output, a pipe or a device.
+    #[doc(hidden)]
     pub fn is_visible_early(&self) -> bool {
         self.kind == Kind::Kafka || matches!(Target::resolve(&self.path, self.kind), Ok(Target::Device(_)))
     }
 
     /// Why it can't take a stream, if it can't.
+    #[doc(hidden)]
     pub fn refuses_streams(&self) -> Option<&'static str> {
         matches!(Target::resolve(&self.path, self.kind), Ok(Target::File(_))).then_some(NEEDS_END)
     }
 
     /// The folder that parts are written to, if the output is one.
+    #[doc(hidden)]
     pub fn folder(&self) -> Option<&Path> {
         (self.kind == Kind::Folder).then_some(&self.path)
     }

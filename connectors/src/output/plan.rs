@@ -47,6 +47,7 @@ pub struct Results {
 
 impl Output {
     /// Adds the stages that encode and write what `input` gives.
+    #[doc(hidden)]
     pub fn plan(&self, graph: &mut Graph, input: StageId, results: &Results) -> Result<()> {
         #[cfg(feature = "kafka")]
         if self.kind == Kind::Kafka {

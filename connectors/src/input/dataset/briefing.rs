@@ -60,6 +60,7 @@ pub(super) struct Lessons {
 
 impl Input {
     /// As [`Input::open`], for a job whose tasks will be given a [`Dataset::briefing`].
+    #[doc(hidden)]
     pub fn open_to_brief(&self, context: &Context) -> Result<Dataset> {
         let refusal = |what: &str| {
             let advice = "save it to a shared file system or S3 first, or leave out --spark";
@@ -76,6 +77,7 @@ impl Input {
     }
 
     /// Opens one task's `split`. If the input sets bad rows aside, they go to `bad_rows`, a new `.jsonl` file.
+    #[doc(hidden)]
     pub fn open_briefed(&self, briefing: &Briefing, split: &Split, bad_rows: &Path, job: &Context) -> Result<Dataset> {
         let encoding = self.resolved_encoding()?;
         let entry = |(index, file): (usize, &Listed)| {
@@ -96,6 +98,7 @@ impl Input {
     }
 
     /// Whether [`Input::bad_rows`] was called.
+    #[doc(hidden)]
     pub fn sets_rows_aside(&self) -> bool {
         self.bad_rows.is_some()
     }
