@@ -23,7 +23,7 @@ pub struct Wordcount {
     /// Don't lower-case words
     #[arg(long)]
     keep_case: bool,
-    /// Where words end
+    /// Split at Unicode white space, or at the word boundaries of UAX #29, dropping punctuation
     #[arg(long, value_enum, value_name = "RULE", default_value_t)]
     words: WordRule,
     /// Count the words of this column of a table
@@ -40,10 +40,8 @@ pub struct Wordcount {
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 enum WordRule {
-    /// At Unicode white space
     #[default]
     Whitespace,
-    /// At the word boundaries of UAX #29, dropping punctuation
     Unicode,
 }
 

@@ -3,6 +3,7 @@
 mod allocator;
 mod commands;
 mod kafka;
+mod manual;
 mod options;
 mod run;
 mod schema;
@@ -32,11 +33,17 @@ enum Cli {
     Run(Command),
     Streaming(streaming::Streaming),
     /// Print the shell completions
+    #[command(after_help = "Examples:
+  source <(millrun completions bash)
+  millrun completions zsh > _millrun")]
     Completions {
         /// The shell that they are for
         shell: clap_complete::Shell,
     },
     /// Print the manual page, in roff
+    #[command(after_help = "Examples:
+  millrun man > millrun.1
+  millrun man sort > millrun-sort.1")]
     Man {
         /// The command whose page to print
         command: Option<String>,
@@ -65,7 +72,7 @@ pub fn main() -> ExitCode {
             clap_complete::generate(shell, &mut Cli::command(), "millrun", &mut script);
             print(&script)
         }
-        Cli::Man { command } => manual(command.as_deref()),
+        Cli::Man { command } => manual::page(Cli::command(), command.as_deref()).and_then(|page| print(&page)),
     };
     match outcome {
         Ok(()) | Err(Error::OutputClosed) => ExitCode::SUCCESS,
@@ -88,18 +95,4 @@ fn print(bytes: &[u8]) -> Result<()> {
         std::io::ErrorKind::BrokenPipe => Error::OutputClosed,
         _ => Error::Io { place: "standard output".into(), cause },
     })
-}
-
-fn manual(name: Option<&str>) -> Result<()> {
-    let mut all = Cli::command();
-    all.build();
-    let command = match name {
-        Some(name) => all.find_subcommand(name).ok_or_else(|| Error::Usage(format!("there is no command '{name}'")))?,
-        None => &all,
-    };
-    let mut page = Vec::new();
-    clap_mangen::Man::new(command.clone())
-        .render(&mut page)
-        .map_err(|cause| Error::Io { place: "the manual".into(), cause })?;
-    print(&page)
 }

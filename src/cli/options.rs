@@ -10,7 +10,8 @@ use super::kafka::{KafkaOptions, settings_file};
 
 #[derive(Args)]
 pub struct InputOptions {
-    /// Files, folders, globs, s3://BUCKET/PATH, - for standard input, tcp://HOST:PORT to connect, or listen://HOST:PORT for clients
+    /// Files, folders, globs, - for standard input, tcp://HOST:PORT to connect, listen://HOST:PORT for clients,
+    /// kafka://BROKERS/TOPIC or s3://BUCKET/PATH
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
     #[command(flatten)]

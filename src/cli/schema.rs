@@ -8,6 +8,9 @@ use super::options::InputOptions;
 
 /// Show an input's columns, their types, and its first rows
 #[derive(Args)]
+#[command(after_help = "Examples:
+  millrun schema sales.csv
+  millrun schema trips.parquet --rows 20")]
 pub struct Schema {
     /// How many rows to show
     #[arg(long, value_name = "N", default_value_t = 5)]

@@ -36,7 +36,7 @@ Anywhere:
   --status HOST:PORT    Serve a live page of the job
   --explain             Print the actors and their links, and run nothing
 
-Example:
+Examples:
   millrun streaming -files map.py,sum.py -input books -output counts -mapper map.py -reducer sum.py";
 
 const GENERIC: [&str; 8] = ["D", "conf", "fs", "jt", "files", "libjars", "archives", "tokenCacheFile"];
