@@ -71,11 +71,24 @@ pub use crate::spark::{SHUFFLED_BYTES, Spark};
 pub use crate::status::Status;
 pub use crate::time::{EventTime, ResultStream, Window};
 
-/// Runs the examples of the manual as tests.
+/// Runs the Rust examples of the manual as tests. Those for the shell are run by `tests/it/manual.rs`.
 #[cfg(doctest)]
-#[doc = include_str!("../docs/library.md")]
-struct Manual;
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
 
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+    #[doc = include_str!("../docs/library.md")]
+    struct Library;
+
+    #[doc = include_str!("../docs/extending.md")]
+    struct Extending;
+
+    #[doc = include_str!("../docs/time.md")]
+    struct Time;
+
+    #[doc = include_str!("../docs/hadoop.md")]
+    struct Hadoop;
+
+    #[doc = include_str!("../docs/spark.md")]
+    struct Spark;
+}

@@ -10,6 +10,7 @@ mod hadoop;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod library;
+mod manual;
 mod sockets;
 mod sort;
 mod spark;
