@@ -96,10 +96,13 @@ impl Rows {
 
 /// Group a table's rows and aggregate them
 #[derive(Args)]
-#[command(after_help = "Examples:
-  millrun aggregate sales/ --by city --agg 'count(*) as n, avg(amount) as mean' --order-by 'n desc'
-  millrun aggregate trips.parquet --where 'fare > 0' --agg 'median(fare), quantile(fare, 0.99)'
-  millrun aggregate listen://127.0.0.1:9000 --format jsonl --by page --agg 'count(*)' --time ts --window 1m")]
+#[command(after_help = r"Examples:
+  millrun aggregate sales/ --by city \
+      --agg 'count(*) as n, avg(amount) as mean' --order-by 'n desc'
+  millrun aggregate trips.parquet --where 'fare > 0' \
+      --agg 'median(fare), quantile(fare, 0.99)'
+  millrun aggregate listen://127.0.0.1:9000 --format jsonl --by page \
+      --agg 'count(*)' --time ts --window 1m")]
 pub struct Aggregate {
     /// The aggregates, in SQL, such as 'count(*) as n, sum(amount)'
     #[arg(long, required = true, value_name = "LIST", allow_hyphen_values = true)]
@@ -138,9 +141,10 @@ impl Aggregate {
 
 /// Sort lines or a table, of any size
 #[derive(Args)]
-#[command(after_help = "Examples:
+#[command(after_help = r"Examples:
   millrun sort words.txt --unique
-  millrun sort huge.parquet --by 'day, amount desc' --memory 256MiB -o sorted.parquet")]
+  millrun sort huge.parquet --by 'day, amount desc' --memory 256MiB \
+      -o sorted.parquet")]
 pub struct Sort {
     /// The order, in SQL, such as 'day, amount desc nulls first' [default: lines by their bytes, tables by all columns]
     #[arg(long, value_name = "ORDER", allow_hyphen_values = true)]
@@ -172,8 +176,10 @@ impl Sort {
 #[derive(Args)]
 #[command(after_help = r"Examples:
   millrun map sales.csv -o sales.parquet
-  millrun map sales.csv --select 'city, price * quantity as total' --where 'quantity > 0'
-  millrun map access.log --pattern '^(?<ip>\S+) .* (?<status>\d{3}) \d+$' --where 'status >= 500'")]
+  millrun map sales.csv --select 'city, price * quantity as total' \
+      --where 'quantity > 0'
+  millrun map access.log --pattern '^(?<ip>\S+) .* (?<status>\d{3}) \d+$' \
+      --where 'status >= 500'")]
 pub struct Map {
     /// The columns to give, in SQL, such as '*, price * quantity as total' [default: all]
     #[arg(long, value_name = "LIST", allow_hyphen_values = true)]

@@ -29,7 +29,7 @@ fn sections(text: &str) -> Roff {
     for (heading, lines) in text.split("\n\n").filter_map(|paragraph| paragraph.split_once(":\n")) {
         roff.control("SH", [heading.to_uppercase().as_str()]).control("nf", []);
         for line in lines.lines() {
-            roff.text([roman(line.trim_start())]);
+            roff.text([roman(line.strip_prefix("  ").unwrap_or(line))]);
         }
         roff.control("fi", []);
     }

@@ -18,11 +18,13 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use millrun::{Error, Result, printable};
 
-const EXAMPLES: &str = "Examples:
+const EXAMPLES: &str = r"Examples:
   millrun wordcount books/ --top 20
   millrun wordcount tcp://127.0.0.1:9999
-  millrun aggregate sales/ --by city --agg 'count(*) as n, avg(amount) as mean' --order-by 'n desc'
-  millrun sort huge.parquet --by 'day, amount desc' --memory 256MiB -o sorted.parquet
+  millrun aggregate sales/ --by city \
+      --agg 'count(*) as n, avg(amount) as mean' --order-by 'n desc'
+  millrun sort huge.parquet --by 'day, amount desc' --memory 256MiB \
+      -o sorted.parquet
   millrun map events.jsonl --where 'status >= 500' -o errors.parquet";
 
 /// MapReduce over files and live streams.

@@ -10,7 +10,7 @@ use super::options::{Resources, with};
 
 const USAGE: &str = "millrun streaming [GENERIC OPTIONS] -input PATH -output DIR [OPTIONS]";
 
-const FLAGS: &str = "Generic options, which come first:
+const FLAGS: &str = r"Generic options, which come first:
   -D NAME=VALUE         Set a property, under its old or current name
   -files A,B#ALIAS      Place files in each task's directory
 
@@ -37,7 +37,8 @@ Anywhere:
   --explain             Print the actors and their links, and run nothing
 
 Examples:
-  millrun streaming -files map.py,sum.py -input books -output counts -mapper map.py -reducer sum.py";
+  millrun streaming -files map.py,sum.py -input books -output counts \
+      -mapper map.py -reducer sum.py";
 
 const GENERIC: [&str; 8] = ["D", "conf", "fs", "jt", "files", "libjars", "archives", "tokenCacheFile"];
 const INTERRUPTED: u8 = 6;

@@ -103,7 +103,8 @@ fn each_command_has_examples_that_run_and_a_manual_page() {
     let names = Vec::from_iter(listed.map_while(|line| line.split_whitespace().next()).filter(|name| *name != "help"));
     assert!(names.contains(&"wordcount") && names.contains(&"man"), "{names:?}");
     for name in names.into_iter().chain([""]) {
-        let help = scratch.ok(&format!("millrun {name} --help"));
+        // An example that a narrow terminal wraps can't be pasted.
+        let help = scratch.ok(&format!("COLUMNS=80 millrun {name} --help")).replace("\\\n", "");
         assert!(run_examples(help.lines().skip_while(|line| *line != "Examples:")) > 0, "{help}");
         assert!(scratch.ok(&format!("millrun man {name}")).contains(".SH EXAMPLES\n.nf\n"), "{name}");
     }
