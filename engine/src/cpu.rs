@@ -21,6 +21,12 @@ pub fn highest(numbers: &[u32]) -> u32 {
     vectorized(|| numbers.iter().fold(0, |highest, &number| number.max(highest)))
 }
 
+/// Whether all `numbers` are in `range`, by one pass in vectors.
+pub fn all_within(numbers: &[i64], range: &std::ops::Range<i64>) -> bool {
+    let (start, end) = (range.start, range.end);
+    vectorized(|| numbers.iter().fold(0, |out, &number| out | u64::from((number < start) | (number >= end)))) == 0
+}
+
 /// For each lane in turn, what moves the calling thread to a core of its own, and then leaves it free to move again.
 /// A scheduler can take longer to spread new threads than a short job runs.
 #[cfg(target_os = "linux")]

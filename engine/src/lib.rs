@@ -3,6 +3,7 @@
 //! A job is a [`Graph`] of stages. Each stage runs as one actix actor per lane, or as a single actor, and hosts a
 //! [`Source`], an [`Operator`] or a [`Sink`]. The engine knows no format and no aggregate.
 
+mod cache;
 mod checkpoint;
 mod columns;
 mod context;
@@ -20,6 +21,7 @@ mod memory;
 mod operator;
 mod outbox;
 mod packet;
+mod spans;
 
 pub use checkpoint::{
     Barriers, CHECKPOINT_FORMAT, Checkpoint, Checkpoints, LastCheckpoint, Occasion, Saved, Snapshot, StateFile,
@@ -30,7 +32,7 @@ pub use columns::{
 };
 pub use context::{Context, Settings};
 pub use counters::{Counter, Counters, Stats, counter};
-pub use cpu::{highest, vectorized};
+pub use cpu::{all_within, highest, vectorized};
 pub use demand::{Comparison, Constraint, Demand, Misfit, Rest, Spelling, Usage};
 pub use error::{BoxError, Error, IoContext, Result};
 pub use gauges::{
@@ -44,3 +46,4 @@ pub use memory::{MIN_MEMORY, Share, batch_bytes};
 pub use operator::{Operator, Sink, Source, Step};
 pub use outbox::Outbox;
 pub use packet::{Origin, Packet};
+pub use spans::{view_of_span, views_of_spans};

@@ -79,6 +79,9 @@ impl Block {
             Block::Spilled(spilled) => spilled,
         };
         let bytes = self.parquet()?;
+        // Pages that straddle two blocks go with the later one, since a run's blocks are read in order.
+        let (SpillFile { file, context }, length) = (&*spilled.file, bytes.len() as u64);
+        context.done_with(file, spilled.offset.saturating_sub(length)..spilled.offset + length);
         let columns = decode(bytes, &spilled.schema).map_err(parquet_error)?;
         Ok(RecordBatch::try_new(spilled.schema.clone(), columns)?)
     }

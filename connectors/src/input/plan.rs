@@ -111,7 +111,7 @@ impl Reads {
             framing,
             preamble: Preamble::default(),
             block_bytes: block_bytes(words_only, &self.context),
-            max_record_bytes: self.context.max_record_bytes(),
+            context: self.context.clone(),
             keep: self.keep,
             byte_counter: self.context.counter(counter::INPUT_BYTES),
             line_counter: Counter::default(),

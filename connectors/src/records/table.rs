@@ -32,6 +32,12 @@ impl Cell {
     pub fn of(self, bytes: &[u8]) -> &[u8] {
         &bytes[self.start as usize..self.end as usize]
     }
+
+    /// The start and the end of each of `cells`.
+    pub fn spans(cells: &[Cell]) -> &[[u32; 2]] {
+        // SAFETY: a cell is laid out as these two numbers.
+        unsafe { std::slice::from_raw_parts(cells.as_ptr().cast(), cells.len()) }
+    }
 }
 
 /// The `N` bytes from `at`, with zeros for those past the end.

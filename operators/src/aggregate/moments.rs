@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, Float64Array, Int64Array};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::datatypes::DataType;
-use millrun_engine::{Result, Usage};
+use millrun_engine::{Result, Usage, vectorized};
 
 use super::numbers::{Quantity, floats, integers, not_a_number, plain_types};
 use super::slots::Slots;
@@ -138,12 +138,17 @@ impl<const N: usize, const P: usize> Accumulator for GroupMoments<N, P> {
             .fold(None, |nulls, argument| NullBuffer::union(nulls.as_ref(), argument.logical_nulls().as_ref()));
         let columns = all_floats(arguments)?;
         let columns: [&[f64]; N] = from_fn(|i| &columns[i][..groups.len()]);
-        self.slots.fold(
-            groups,
-            group_count,
-            nulls.as_ref(),
+        vectorized(
             #[inline(always)]
-            move |slot, row| slot.add(from_fn(|i| columns[i][row])),
+            || {
+                self.slots.fold(
+                    groups,
+                    group_count,
+                    nulls.as_ref(),
+                    #[inline(always)]
+                    move |slot, row| slot.add(from_fn(|i| columns[i][row])),
+                )
+            },
         );
         Ok(())
     }

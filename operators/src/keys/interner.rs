@@ -189,23 +189,36 @@ impl Interner {
         number
     }
 
-    /// Keys move in the order of their slots, so memory is read and written in order too, and those that had their first
-    /// choice of slot keep it. They came early, and so tend to be the frequent ones.
+    /// A small table is refilled from its keys. In a large one they move in the order of their slots, so that memory is
+    /// read and written in order too. Either way, those that came early keep their first choice of slot, and they tend
+    /// to be the frequent ones.
     #[cold]
     fn grow(&mut self) {
-        let larger = large_table(self.slots.len() * 2, EMPTY);
-        let (mut keys, mut hashes) = ([0; STRIDE], NO_HASHES);
+        if self.slots.len() < SPARSE_SLOTS {
+            self.slots = vec![EMPTY; self.slots.len() * 4];
+            let keys = std::mem::take(&mut self.keys);
+            keys.chunks(STRIDE).for_each(|keys| self.place(keys));
+            self.keys = keys;
+            return;
+        }
+        let (larger, mut keys) = (large_table(self.slots.len() * 2, EMPTY), [0; STRIDE]);
         for slots in std::mem::replace(&mut self.slots, larger).chunks(STRIDE) {
             let mut count = 0;
             for &slot in slots {
                 keys[count % STRIDE] = slot;
                 count += usize::from(slot as u32 != EMPTY as u32);
             }
-            stride::hash(&Vec::from_iter(keys[..count].iter().map(|key| key & !NUMBER)), self.seed, &mut hashes);
-            for (&key, &hash) in keys[..count].iter().zip(&hashes) {
-                if let Err(index) = self.probe(if key & TAG == LONG { (key >> 32) as u32 } else { hash }, |_| false) {
-                    self.slots[index] = key;
-                }
+            self.place(&keys[..count]);
+        }
+    }
+
+    /// Gives a slot to each of up to a stride of `keys`.
+    fn place(&mut self, keys: &[u128]) {
+        let mut hashes = NO_HASHES;
+        stride::hash(&Vec::from_iter(keys.iter().map(|key| key & !NUMBER)), self.seed, &mut hashes);
+        for (&key, &hash) in keys.iter().zip(&hashes) {
+            if let Err(index) = self.probe(if key & TAG == LONG { (key >> 32) as u32 } else { hash }, |_| false) {
+                self.slots[index] = key;
             }
         }
     }

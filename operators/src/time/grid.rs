@@ -8,7 +8,7 @@ use std::ops::{Range, RangeInclusive};
 
 use arrow::array::{Int64Array, RecordBatch};
 use chrono_tz::Tz;
-use millrun_engine::{Error, Result};
+use millrun_engine::{Error, Result, all_within};
 
 use super::scale::{from_local, offset_at};
 use super::{DAY, integers, with_bounds};
@@ -101,7 +101,10 @@ impl Grid {
     /// The pane of each time.
     pub fn panes(&self, times: &[i64]) -> Int64Array {
         // Neighbouring rows mostly share a pane, which spares the division.
-        let (mut pane, mut shared) = (0, 0..0);
+        let (mut pane, mut shared) = times.first().map_or((0, 0..0), |&time| self.pane(time));
+        if all_within(times, &shared) {
+            return vec![pane; times.len()].into();
+        }
         let find = |&time: &i64| {
             if !shared.contains(&time) {
                 (pane, shared) = self.pane(time);

@@ -8,7 +8,7 @@ use arrow::compute::kernels::cast_utils::string_to_datetime;
 use arrow::datatypes::{DataType, Float64Type, Int64Type, TimeUnit};
 use chrono::{DateTime, FixedOffset, Offset, TimeZone, Utc};
 use chrono_tz::Tz;
-use millrun_engine::{Error, Result, TEXT};
+use millrun_engine::{Error, Result, TEXT, all_within, vectorized};
 
 use super::{DAY, SECOND};
 
@@ -68,7 +68,9 @@ impl TimeScale {
                 return Err(Error::Usage(format!("--time needs a timestamp, a date or a number, not {other}")));
             }
         };
-        times.iter_mut().for_each(|time| *time = if TIMES.contains(time) { *time } else { NO_TIME });
+        if !all_within(&times, &TIMES) {
+            times.iter_mut().filter(|time| !TIMES.contains(time)).for_each(|time| *time = NO_TIME);
+        }
         Ok(times)
     }
 
@@ -107,9 +109,15 @@ impl TimeScale {
 }
 
 fn scaled(counts: &[i64], unit: TimeUnit) -> Vec<i64> {
+    // Clamping, unlike a check for overflow, is done in vectors.
+    let times = |factor: i64| {
+        let (limit, mut times) = (i64::MAX / factor, counts.to_vec());
+        vectorized(|| times.iter_mut().for_each(|time| *time = (*time).max(-limit).min(limit) * factor));
+        times
+    };
     match unit {
-        TimeUnit::Second => counts.iter().map(|count| count.saturating_mul(SECOND)).collect(),
-        TimeUnit::Millisecond => counts.iter().map(|count| count.saturating_mul(1000)).collect(),
+        TimeUnit::Second => times(SECOND),
+        TimeUnit::Millisecond => times(1000),
         TimeUnit::Microsecond => counts.to_vec(),
         TimeUnit::Nanosecond => counts.iter().map(|count| count.div_euclid(1000)).collect(),
     }

@@ -9,7 +9,7 @@ use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringViewArray, UInt3
 use arrow::buffer::Buffer;
 use arrow::compute::{cast, take};
 use arrow::datatypes::{Field, Schema, SchemaRef};
-use millrun_engine::{Error, Result, TEXT, vectorized};
+use millrun_engine::{Error, Result, TEXT, vectorized, views_of_spans};
 use unicode_segmentation::UnicodeSegmentation;
 
 use self::normalize::Normalizer;
@@ -68,7 +68,6 @@ impl Tokenizer {
     fn join_rows(&self, rows: &StringViewArray) -> (Vec<u8>, Vec<usize>) {
         let mut text =
             Vec::with_capacity(rows.lengths().map(|length| length as usize + 1).sum::<usize>() + SPARE_BYTES);
-        text.resize(scan::LEAD, b' ');
         let mut row_ends = Vec::with_capacity(rows.len());
         for row in rows.iter().map(Option::unwrap_or_default) {
             if !self.by_word_boundaries {
@@ -97,7 +96,7 @@ impl Tokenizer {
         );
         scan::find_edges(&text, &mut self.edges);
         let words = self.edges.as_chunks::<2>().0;
-        let mut views = scan::views(&text, words);
+        let mut views = views_of_spans(&text, words);
 
         let mut next = 0;
         for offset in complex {

@@ -7,7 +7,7 @@ use arrow::buffer::{Buffer, NullBuffer};
 use arrow::datatypes::DataType;
 use bytes::{Buf, Bytes};
 use millrun_engine::highest;
-use parquet::basic::{Encoding, Type};
+use parquet::basic::{Compression, Encoding, Type};
 use parquet::column::page::{Page, PageReader};
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::reader::ChunkReader;
@@ -15,7 +15,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::hybrid::Hybrid;
 use super::values::{Numbers, Strings, Values};
-use super::{cut_off, miscounted};
+use super::{cut_off, miscounted, snappy};
 use crate::{Outcome, SLICE_ROWS};
 
 /// One column of a row group.
@@ -39,8 +39,7 @@ pub(super) fn open(
     if data_type.is_nested() || !has_usual_encodings(chunk) {
         return Ok(None);
     }
-    let pages = SerializedPageReader::new(Arc::new(file.clone()), chunk, usize::try_from(chunk.num_values())?, None)?;
-    let pages = Pages { reader: Box::new(pages), nullable: chunk.column_descr().max_def_level() > 0 };
+    let pages = Pages::open(file, chunk)?;
     let own = data_type.clone();
     Ok(Some(match (chunk.column_type(), data_type) {
         (Type::INT32, Int32 | UInt32 | Date32 | Time32(_)) | (Type::FLOAT, Float32) => {
@@ -80,6 +79,26 @@ fn has_usual_encodings(chunk: &ColumnChunkMetaData) -> bool {
 struct Pages {
     reader: Box<dyn PageReader>,
     nullable: bool,
+    /// Whether the reader leaves the pages as they are stored, in Snappy.
+    is_snappy: bool,
+}
+
+impl Pages {
+    fn open(file: &(impl ChunkReader + Clone + 'static), chunk: &ColumnChunkMetaData) -> Outcome<Pages> {
+        let is_snappy = chunk.compression() == Compression::SNAPPY;
+        let stored = is_snappy.then(|| chunk.clone().into_builder().set_compression(Compression::UNCOMPRESSED).build());
+        let (stored, rows) = (stored.transpose()?, usize::try_from(chunk.num_values())?);
+        let reader = SerializedPageReader::new(Arc::new(file.clone()), stored.as_ref().unwrap_or(chunk), rows, None)?;
+        Ok(Pages { reader: Box::new(reader), nullable: chunk.column_descr().max_def_level() > 0, is_snappy })
+    }
+
+    fn unpacked(&self, data: Bytes) -> Outcome<Bytes> {
+        // A page of nulls may have no bytes at all.
+        if !self.is_snappy || data.is_empty() {
+            return Ok(data);
+        }
+        Ok(snappy::decompress(&data).ok_or("a page is not valid Snappy")?.into())
+    }
 }
 
 /// What is left of a page's values.
@@ -115,18 +134,30 @@ impl<V: Values> Flat<V> {
             _ => Err(cut_off()),
         };
         let (rows, encoding, levels, mut data) = match self.pages.reader.get_next_page()?.ok_or_else(miscounted)? {
-            Page::DictionaryPage { buf, num_values, .. } => return self.load_dictionary(buf, num_values as usize),
-            Page::DataPage { buf, num_values, encoding, .. } if !self.pages.nullable => {
-                (num_values, encoding, Bytes::new(), buf)
+            Page::DictionaryPage { buf, num_values, .. } => {
+                return self.load_dictionary(self.pages.unpacked(buf)?, num_values as usize);
             }
-            Page::DataPage { mut buf, num_values, encoding, def_level_encoding: Encoding::RLE, .. } => {
+            Page::DataPage { buf, num_values, encoding, .. } if !self.pages.nullable => {
+                (num_values, encoding, Bytes::new(), self.pages.unpacked(buf)?)
+            }
+            Page::DataPage { buf, num_values, encoding, def_level_encoding: Encoding::RLE, .. } => {
+                let mut buf = self.pages.unpacked(buf)?;
                 let length = buf.try_get_u32_le().map_err(|_| cut_off())?;
                 (num_values, encoding, split(&mut buf, length)?, buf)
             }
             Page::DataPage { .. } => return Err(unlisted()),
-            Page::DataPageV2 { mut buf, num_values, encoding, rep_levels_byte_len, def_levels_byte_len, .. } => {
+            Page::DataPageV2 {
+                mut buf,
+                num_values,
+                encoding,
+                rep_levels_byte_len,
+                def_levels_byte_len,
+                is_compressed,
+                ..
+            } => {
                 split(&mut buf, rep_levels_byte_len)?;
-                (num_values, encoding, split(&mut buf, def_levels_byte_len)?, buf)
+                let levels = split(&mut buf, def_levels_byte_len)?;
+                (num_values, encoding, levels, if is_compressed { self.pages.unpacked(buf)? } else { buf })
             }
         };
         (self.rows_left, self.levels) = (rows as usize, Hybrid::new(levels, 1)?);

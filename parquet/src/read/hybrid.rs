@@ -4,7 +4,7 @@ use arrow::array::BooleanBufferBuilder;
 use arrow::util::bit_chunk_iterator::UnalignedBitChunk;
 use bytes::{Buf, Bytes};
 
-use super::cut_off;
+use super::{cut_off, varint};
 use crate::Outcome;
 
 /// Packed numbers come in groups of this many, so a group has as many bytes as a number has bits.
@@ -79,9 +79,8 @@ impl Hybrid {
     #[inline]
     fn find_run(&mut self) -> Outcome<()> {
         while self.left == 0 {
-            let length = 1 + self.data.iter().take(5).position(|&byte| byte < 0x80).ok_or_else(cut_off)?;
-            let header = self.data[..length].iter().rfold(0, |high, &byte| high << 7 | u64::from(byte & 0x7f));
-            self.data.advance(length);
+            let (header, rest) = varint(&self.data).ok_or_else(cut_off)?;
+            self.data.advance(self.data.len() - rest.len());
             let count = usize::try_from(header >> 1)?;
             (self.left, self.repeated) = if header & 1 == 0 {
                 (count, Some(self.data.try_get_uint_le(self.width.div_ceil(8)).map_err(|_| cut_off())? as u32))

@@ -2,6 +2,7 @@
 
 mod flat;
 mod hybrid;
+mod snappy;
 mod values;
 
 use std::ops::Range;
@@ -84,6 +85,12 @@ impl Iterator for RowGroupReader {
         self.rows_left -= rows;
         (rows > 0).then(|| self.read(rows))
     }
+}
+
+/// The number of up to five bytes at the front of `data`, and the rest.
+fn varint(data: &[u8]) -> Option<(u64, &[u8])> {
+    let (bytes, rest) = data.split_at(1 + data.iter().take(5).position(|&byte| byte < 0x80)?);
+    Some((bytes.iter().rfold(0, |high, &byte| high << 7 | u64::from(byte & 0x7f)), rest))
 }
 
 fn miscounted() -> BoxError {

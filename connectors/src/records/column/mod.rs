@@ -3,7 +3,8 @@
 //! Each type has a tight loop for its usual spelling. The fields that it leaves go one by one through a thorough
 //! reader, which also notices values that the column's type did not foresee.
 
-mod long;
+#[cfg(target_arch = "x86_64")]
+mod narrow;
 mod parse;
 mod text;
 mod vector;
@@ -261,9 +262,7 @@ impl Pass<'_> {
                 Ok(Arc::new(BooleanArray::new(values.into(), nulls)))
             }
             Reading::Int(mark) => self.primitive::<Int64Type>(
-                (!quoted)
-                    .then(|| vector::integers(bytes, self.cells).or_else(|| long::integers(bytes, self.cells)))
-                    .flatten(),
+                (!quoted).then(|| vector::integers(bytes, self.cells)).flatten(),
                 #[inline(always)]
                 move |cell| plain_integer(bytes, number(cell)),
                 |value| parse::integer(value, mark, &name),

@@ -6,38 +6,26 @@ use std::sync::Arc;
 use arrow::array::builder::make_view;
 use arrow::array::{ArrayRef, StringViewArray};
 use arrow::buffer::Buffer;
-use millrun_engine::INLINE;
+use millrun_engine::{INLINE, vectorized, view_of_span, views_of_spans};
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
-use super::{Chunk, Parsed, Pass, Stop, parse};
+use super::{Chunk, Parsed, Partial, Pass, Stop, parse};
 use crate::records::number::{Short, plain_integer};
 use crate::records::reading::Mark;
-use crate::records::table::{Cell, word};
+use crate::records::table::Cell;
 use crate::records::value::{Kind, Syntax, Value, escape_bytes};
 
-/// For each length, the bytes of a text that its view holds: of the first four, and of the next eight. The last serves
-/// all longer texts.
-const HELD: [(u32, u64); INLINE + 2] = {
-    let mut masks = [(u32::MAX, 0); INLINE + 2];
-    let mut len = 0;
-    while len <= INLINE {
-        let mask = (1_u128 << (8 * len)) - 1;
-        masks[len] = (mask as u32, (mask >> 32) as u64);
-        len += 1;
-    }
-    masks
-};
 /// Text whose bytes are all lower than this is in NFC.
 const FIRST_COMBINING_BYTE: u8 = 0xcc;
 
-/// The view of a cell of `bytes`, which are the first buffer.
-#[inline(always)]
-fn view(bytes: &[u8], cell: Cell) -> u128 {
-    let (len, start) = (cell.len(), cell.start as usize);
-    let (prefix_mask, rest_mask) = HELD[len.min(INLINE + 1)];
-    let low = len as u64 | u64::from(word(bytes, start) as u32 & prefix_mask) << 32;
-    let high = if len > INLINE { u64::from(cell.start) << 32 } else { word(bytes, start + 4) & rest_mask };
-    u128::from(low) | u128::from(high) << 64
+/// The views of `cells`, but for those that are empty or start with `quote`.
+fn plain_views(bytes: &[u8], cells: &[Cell], quote: Option<u8>) -> Partial<u128> {
+    let values = views_of_spans(bytes, Cell::spans(cells));
+    let quote = quote.map_or(u64::MAX, u64::from);
+    let is_left = |view: u128| (view as u32 == 0) | (view as u64 >> 32 & 0xff == quote);
+    let any_left = vectorized(|| values.iter().fold(false, |any, &view| any | is_left(view)));
+    let left = if any_left { (0..values.len()).filter(|&row| is_left(values[row])).collect() } else { Vec::new() };
+    Partial { values, left }
 }
 
 /// The text of a cell where all is ASCII without escapes, unless it is null.
@@ -54,7 +42,7 @@ pub fn records(chunk: &Chunk, buffer: &Buffer, records: &[Cell]) -> ArrayRef {
     if !chunk.is_utf8() {
         return Arc::new(StringViewArray::from_iter_values(records.iter().map(|cell| escape_bytes(cell.of(buffer)))));
     }
-    let views: Vec<u128> = records.iter().map(|&cell| view(buffer, cell)).collect();
+    let views = views_of_spans(buffer, Cell::spans(records));
     // SAFETY: the views are of ranges of `buffer`, which is UTF-8, and records start and end beside ASCII bytes.
     Arc::new(unsafe { StringViewArray::new_unchecked(views.into(), vec![buffer.clone()].into(), None) })
 }
@@ -76,29 +64,38 @@ impl Pass<'_> {
         let (chunk, bytes) = (self.chunk, self.chunk.bytes);
         if chunk.escapes || !chunk.is_ascii() {
             let is_composed = move |text: Cell| text.of(bytes).iter().all(|&byte| byte < FIRST_COMBINING_BYTE);
-            return self
-                .composed(composes, move |cell| verbatim(chunk, cell).filter(|&text| !composes || is_composed(text)));
+            return self.composed(None, composes, move |cell| {
+                verbatim(chunk, cell).filter(|&text| !composes || is_composed(text))
+            });
         }
         let quote = (chunk.syntax != Syntax::Plain).then_some(b'"');
-        self.composed(composes, move |cell| simple_text(bytes, cell, quote))
+        let is_quoted = self.cells.first().is_some_and(|cell| cell.of(bytes).starts_with(b"\""));
+        let begun = (!is_quoted).then(|| plain_views(bytes, self.cells, quote));
+        self.composed(begun, composes, move |cell| simple_text(bytes, cell, quote))
     }
 
     #[inline(always)]
-    fn composed(&mut self, composes: bool, quick: impl Fn(Cell) -> Option<Cell>) -> Result<ArrayRef, Stop> {
-        self.views(quick, |_, Value { text, .. }| {
+    fn composed(
+        &mut self,
+        begun: Option<Partial<u128>>,
+        composes: bool,
+        quick: impl Fn(Cell) -> Option<Cell>,
+    ) -> Result<ArrayRef, Stop> {
+        self.views(begun, quick, |_, Value { text, .. }| {
             Ok(Some(if !composes || is_nfc(text) { Cow::Borrowed(&**text) } else { text.nfc().collect() }))
         })
     }
 
     /// Text, where any value is news.
     pub(super) fn blank(&mut self) -> Result<ArrayRef, Stop> {
-        self.views(|_| None, |_, value| Ok(Some(Cow::Borrowed(&value.text))))
+        self.views(None, |_| None, |_, value| Ok(Some(Cow::Borrowed(&value.text))))
     }
 
     pub(super) fn json(&mut self) -> Result<ArrayRef, Stop> {
         let (bytes, is_json, escapes) = (self.chunk.bytes, self.chunk.syntax == Syntax::Json, self.chunk.escapes);
         let has_breaks = |cell: Cell| escapes && memchr::memchr2(b'\n', b'\r', cell.of(bytes)).is_some();
         self.views(
+            None,
             |cell| (is_json && !cell.is_empty() && !has_breaks(cell)).then_some(cell),
             |_, value| {
                 Ok(Some(match value.kind {
@@ -116,6 +113,7 @@ impl Pass<'_> {
             plain_integer(bytes, cell).is_some() || (mark == Mark::Point && Short::new(bytes, cell, b'.').is_some())
         };
         self.views(
+            None,
             |cell| Some(unquote(cell)).filter(is_plain),
             |_, value| {
                 let text = value.trimmed();
@@ -130,17 +128,18 @@ impl Pass<'_> {
     #[inline(always)]
     fn views(
         &mut self,
+        begun: Option<Partial<u128>>,
         quick: impl Fn(Cell) -> Option<Cell>,
         thorough: impl for<'v> Fn(Cell, &'v Value<'v>) -> Parsed<Cow<'v, str>>,
     ) -> Result<ArrayRef, Stop> {
         let (bytes, utf8) = (self.chunk.bytes, self.chunk.is_utf8());
         let mut rewritten = Vec::new();
         let (views, nulls) = self.values(
-            None,
+            begun,
             #[inline(always)]
             move |cell| {
                 let text = quick(cell)?;
-                (utf8 || str::from_utf8(text.of(bytes)).is_ok()).then(|| view(bytes, text))
+                (utf8 || str::from_utf8(text.of(bytes)).is_ok()).then(|| view_of_span(bytes, text.start, text.end))
             },
             |cell, value| {
                 let Some(text) = thorough(cell, value)? else { return Ok(None) };
@@ -153,7 +152,7 @@ impl Pass<'_> {
         )?;
         // Short texts need no buffer, and then the chunk can be freed.
         let mut buffers = Vec::new();
-        if views.iter().fold(0, |longest, &view| longest.max(view as u32)) as usize > INLINE {
+        if views.iter().any(|&view| view as u32 as usize > INLINE) {
             buffers.push(self.buffer.clone());
             buffers.extend((!rewritten.is_empty()).then(|| Buffer::from_vec(rewritten)));
         }

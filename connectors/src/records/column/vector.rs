@@ -7,6 +7,32 @@ pub(super) use scalar::{floats, integers};
 #[cfg(target_arch = "x86_64")]
 pub(super) use x86::{floats, integers};
 
+/// `read` gives a group's values, and a bit for each that is right.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(super) fn by_groups<T: Copy + Default, const LANES: usize>(
+    cells: &[crate::records::table::Cell],
+    read: impl Fn(&[crate::records::table::Cell; LANES]) -> ([T; LANES], u8),
+) -> super::Partial<T> {
+    let (groups, mut left) = (cells.as_chunks().0, Vec::new());
+    let mut values: Vec<[T; LANES]> = Vec::with_capacity(groups.len() + 1);
+    for (index, (slot, group)) in values.spare_capacity_mut().iter_mut().zip(groups).enumerate() {
+        let (group, right) = read(group);
+        let mut wrong = !right & (u8::MAX >> (8 - LANES));
+        while wrong != 0 {
+            super::note(&mut left, index * LANES + wrong.trailing_zeros() as usize);
+            wrong &= wrong - 1;
+        }
+        slot.write(group);
+    }
+    // SAFETY: the loop wrote each group.
+    unsafe { values.set_len(groups.len()) };
+    let mut values = values.into_flattened();
+    left.extend(values.len()..cells.len());
+    values.resize(cells.len(), T::default());
+    super::Partial { values, left }
+}
+
 #[cfg(not(target_arch = "x86_64"))]
 mod scalar {
     use crate::records::column::Partial;
@@ -27,6 +53,7 @@ mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
+    use super::by_groups;
     use crate::records::column::Partial;
     use crate::records::table::Cell;
 
@@ -38,13 +65,14 @@ mod x86 {
         available && cells.iter().take(LANES).all(|cell| cell.len() <= longest)
     }
 
-    /// The integers of up to eight bytes in their plain spelling, or `None` if another way is quicker.
+    /// The short integers in their plain spelling, or `None` if another way is quicker.
     pub fn integers(bytes: &[u8], cells: &[Cell]) -> Option<Partial<i64>> {
         // SAFETY: `pays` found the features.
-        pays(cells, 8).then(|| unsafe { read_integers(bytes, cells) })
+        let wide = pays(cells, 8).then(|| unsafe { read_integers(bytes, cells) });
+        wide.or_else(|| crate::records::column::narrow::integers(bytes, cells))
     }
 
-    /// Likewise, those with or without `mark` and up to seven more digits.
+    /// Likewise, those of up to eight bytes, with or without `mark` and up to seven more digits.
     pub fn floats(bytes: &[u8], cells: &[Cell], mark: u8) -> Option<Partial<f64>> {
         // SAFETY: `pays` found the features.
         pays(cells, 16).then(|| unsafe { read_floats(bytes, cells, mark) })
@@ -85,24 +113,6 @@ mod x86 {
             // SAFETY: the types have one size, and any bits are valid in both.
             (unsafe { transmute::<__m512d, [f64; LANES]>(values) }, whole)
         })
-    }
-
-    /// `read` gives a group's values, and a bit for each that is right.
-    #[inline(always)]
-    fn by_groups<T: Copy + Default>(cells: &[Cell], read: impl Fn(&[Cell; LANES]) -> ([T; LANES], u8)) -> Partial<T> {
-        let (mut values, mut left) = (Vec::with_capacity(cells.len()), Vec::new());
-        for group in cells.as_chunks().0 {
-            let (group, right) = read(group);
-            let mut wrong = !right;
-            while wrong != 0 {
-                left.push(values.len() + wrong.trailing_zeros() as usize);
-                wrong &= wrong - 1;
-            }
-            values.extend_from_slice(&group);
-        }
-        left.extend(values.len()..cells.len());
-        values.resize(cells.len(), T::default());
-        Partial { values, left }
     }
 
     #[inline]

@@ -46,6 +46,8 @@ pub(super) struct Index {
     pub lines: usize,
     /// See [`Table::escapes`](crate::records::table::Table::escapes).
     pub escapes: bool,
+    /// Whether a line may end with a CR.
+    pub returns: bool,
     /// The fields with bad quotes, in order.
     pub flaws: Vec<(usize, Flaw)>,
 }
@@ -67,7 +69,7 @@ impl Index {
         if self.starts.len() < most {
             self.starts = vec![0; most + most / 4];
         }
-        (self.fields, self.lines, self.escapes) = (0, 0, true);
+        (self.fields, self.lines, self.escapes, self.returns) = (0, 0, true, true);
         self.flaws.clear();
     }
 
@@ -153,13 +155,14 @@ impl Index {
         let (starts, mut fields, mut lines) = (&mut self.starts[1..], 0, 0);
         // Of the last byte of the block before: whether it is inside quotes (in all bits), closes them, ends a field.
         let (mut was_inside, mut was_close, mut was_end) = (0, 0, 1);
-        let (mut irregular, mut doubled) = (0, 0);
+        let (mut irregular, mut doubled, mut returns) = (0, 0, false);
         for number in 0..=blocks.len() {
             let (block, base) = (blocks.get(number).unwrap_or(&last), number * BLOCK);
             let (quotes, crs, mut line_ends) = (matches(block, b'"'), matches(block, b'\r'), matches(block, b'\n'));
             if crs != 0 {
                 let lf_follows = line_ends >> 1 | u64::from(bytes.get(base + BLOCK) == Some(&b'\n')) << 63;
                 line_ends |= crs & !lf_follows;
+                returns = true;
             }
             let mut ends = line_ends | matches(block, delimiter);
             if quotes | was_inside | was_close != 0 {
@@ -177,7 +180,7 @@ impl Index {
             fields += ends.count_ones() as usize;
             lines += (line_ends & ends).count_ones() as usize;
         }
-        (self.fields, self.lines, self.escapes) = (fields, lines, doubled != 0);
+        (self.fields, self.lines, self.escapes, self.returns) = (fields, lines, doubled != 0, returns);
         irregular | was_inside == 0
     }
 }

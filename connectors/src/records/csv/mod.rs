@@ -84,13 +84,11 @@ impl Splitter {
             let (cells, starts) = (&mut table.columns[slot], starts.get(position..).unwrap_or_default());
             let cell = move |first: usize| Cell { start: starts[first], end: starts[first + 1] - 1 };
             if regular {
-                let pairs = starts.windows(2).step_by(width);
-                cells.resize(table.records.len(), Cell::default());
-                cells.iter_mut().zip(pairs).for_each(|(cell, pair)| *cell = Cell { start: pair[0], end: pair[1] - 1 });
+                cells.extend((0..table.records.len()).map(move |row| cell(row * width)));
             } else {
                 cells.extend(self.firsts.iter().map(|&first| cell(first as usize)));
             }
-            if position + 1 == width {
+            if position + 1 == width && self.index.returns {
                 // The CR of a CRLF is no part of the last field.
                 cells.iter_mut().zip(&table.records).for_each(|(cell, record)| cell.end = cell.end.min(record.end));
             }
@@ -119,7 +117,7 @@ impl Splitter {
             return false;
         }
         records.resize(self.index.lines, Cell::default());
-        let mut start = 0;
+        let (mut start, returns) = (0, self.index.returns);
         for (row, (record, ends)) in records.iter_mut().zip(starts[1..].chunks_exact(width)).enumerate() {
             let next = ends[width - 1];
             let is_row = || matches!(self.judge(bytes, row * width, (row + 1) * width, false), Verdict::Row);
@@ -128,7 +126,7 @@ impl Splitter {
                 records.clear();
                 return false;
             }
-            (*record, start) = (line(bytes, start, next), next);
+            (*record, start) = (if returns { line(bytes, start, next) } else { Cell { start, end: next - 1 } }, next);
         }
         true
     }

@@ -1,0 +1,146 @@
+//! Snappy, decoded without a branch on the kind of each element.
+//!
+//! Pages of text are mostly short literals and short copies in no regular order, on which the `snap` crate mispredicts.
+
+use std::hint::select_unpredictable;
+use std::mem::MaybeUninit;
+use std::ptr::{copy, read_volatile};
+
+/// The quick loop moves this many bytes for every element, whatever its length.
+const STEP: usize = 16;
+/// The longest element that the quick loop takes.
+const LONGEST: usize = 64;
+/// No element of three bytes gives more than [`LONGEST`].
+const MAX_EXPANSION: usize = LONGEST.div_ceil(3);
+
+/// What the first byte of an element says.
+#[derive(Clone, Copy)]
+struct Tag {
+    /// The bits of the next four bytes that are a copy's distance.
+    mask: u32,
+    /// The rest of that distance. A literal has one that passes the quick loop's check, unless it is long.
+    distance: u16,
+    length: u8,
+}
+
+const TAGS: [Tag; 256] = {
+    let mut tags = [Tag { mask: 0, distance: 0, length: 0 }; 256];
+    let mut tag = 0;
+    while tag < tags.len() {
+        let length = (tag >> 2) as u8 + 1;
+        tags[tag] = match tag & 3 {
+            0 => Tag { mask: 0, distance: if length <= 60 { length as u16 } else { 0 }, length },
+            1 => Tag { mask: 0xff, distance: (tag as u16 >> 5) << 8, length: (tag >> 2) as u8 % 8 + 4 },
+            2 => Tag { mask: 0xffff, distance: 0, length },
+            _ => Tag { mask: 0, distance: 0, length },
+        };
+        tag += 1;
+    }
+    tags
+};
+
+/// The bytes that `input` stands for, or `None` if it is damaged.
+pub(super) fn decompress(input: &[u8]) -> Option<Vec<u8>> {
+    let (length, mut input) = super::varint(input)?;
+    let length = usize::try_from(length).ok().filter(|length| length / MAX_EXPANSION <= input.len())?;
+    let mut out = Vec::with_capacity(length);
+    while !input.is_empty() {
+        input = &input[usual_elements(input, &mut out)..];
+        input = any_element(input, &mut out, length)?;
+    }
+    (out.len() == length).then_some(out)
+}
+
+/// Decodes the first element of `input`, which may fill `out` up to `limit`, and gives the rest.
+fn any_element<'a>(input: &'a [u8], out: &mut Vec<u8>, limit: usize) -> Option<&'a [u8]> {
+    let (&tag, rest) = input.split_first()?;
+    let Tag { distance, length, .. } = TAGS[usize::from(tag)];
+    let extra = [length.saturating_sub(60), 1, 2, 4][usize::from(tag & 3)];
+    let (number, rest) = rest.split_at_checked(extra.into())?;
+    let number = number.iter().rfold(0, |high, &byte| high << 8 | usize::from(byte));
+    let room = limit.checked_sub(out.len())?;
+    if tag & 3 == 0 {
+        let (literal, rest) = rest.split_at_checked(if extra > 0 { number.checked_add(1)? } else { length.into() })?;
+        return (literal.len() <= room).then(|| out.extend_from_slice(literal)).and(Some(rest));
+    }
+    let start = out.len().checked_sub(number + usize::from(distance)).filter(|&start| start < out.len())?;
+    let end = out.len() + Some(usize::from(length)).filter(|&length| length <= room)?;
+    // A copy may overlap its own output, and then repeats it.
+    while out.len() < end {
+        out.extend_from_within(start..out.len().min(start + end - out.len()));
+    }
+    Some(rest)
+}
+
+/// Decodes elements up to an unusual one, or nearly to the end of `input` or of the room in `out`, and says how many
+/// bytes those took. It always leaves some.
+fn usual_elements(input: &[u8], out: &mut Vec<u8>) -> usize {
+    let (mut read, mut written, base) = (0, out.len(), out.as_mut_ptr());
+    let (read_end, written_end) = (input.len().saturating_sub(LONGEST + 1), out.capacity().saturating_sub(LONGEST));
+    let mut tag = usize::from(input[0]);
+    while read < read_end && written < written_end {
+        // SAFETY: `input` has more than `LONGEST` bytes after the tag at `read`.
+        let (next, ahead) =
+            unsafe { (input.as_ptr().add(read + 1), &*input.as_ptr().add(read + 1).cast::<[u8; 65]>()) };
+        let (Tag { mask, distance, length }, is_literal) = (TAGS[tag], tag & 3 == 0);
+        let number = u32::from_le_bytes([ahead[0], ahead[1], ahead[2], ahead[3]]);
+        let (distance, length) = ((number & mask) as usize + usize::from(distance), usize::from(length));
+        if distance < length || distance > written {
+            break;
+        }
+        let (after_literal, after_copy) = ((tag >> 2) + 1, tag & 3);
+        // SAFETY: these are references. As volatile loads, both start before the choice between them is known.
+        let tags = [&ahead[after_literal], &ahead[after_copy]].map(|tag| usize::from(unsafe { read_volatile(tag) }));
+        tag = select_unpredictable(is_literal, tags[0], tags[1]);
+        read += 1 + select_unpredictable(is_literal, after_literal, after_copy);
+        // SAFETY: either source starts with `length` bytes that are set, and has `LONGEST` within its allocation, as
+        // the target does. The surplus bytes are moved untyped, and lie beyond the new length.
+        unsafe {
+            let source = select_unpredictable(is_literal, next, base.add(written - distance).cast_const());
+            let (source, target) = (source.cast::<MaybeUninit<u8>>(), base.add(written).cast::<MaybeUninit<u8>>());
+            if length <= STEP { copy(source, target, STEP) } else { copy(source, target, LONGEST) }
+        }
+        written += length;
+    }
+    // SAFETY: each element has set its own bytes, within the capacity.
+    unsafe { out.set_len(written) };
+    read
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample(random: &mut fastrand::Rng) -> Vec<u8> {
+        let (mut bytes, longest) = (vec![0], [3, 20, 300][random.usize(..3)]);
+        for _ in 0..random.usize(..300) {
+            let distance = random.usize(1..=bytes.len().min([4, 30, 100_000][bytes.len() % 3]));
+            (0..random.usize(..longest)).for_each(|_| bytes.push(bytes[bytes.len() - distance]));
+            bytes.extend((0..random.usize(..longest)).map(|_| random.u8(..)));
+        }
+        bytes
+    }
+
+    #[test]
+    fn sound_and_damaged_pages_fare_as_they_do_with_snap() {
+        let mut random = fastrand::Rng::with_seed(4);
+        for _ in 0..300 {
+            let bytes = sample(&mut random);
+            let mut page = snap::raw::Encoder::new().compress_vec(&bytes).unwrap();
+            assert_eq!(decompress(&page), Some(bytes));
+            for _ in 0..5 {
+                // The length at the start is left alone, since `snap` would allocate whatever it says.
+                let at = random.usize(..page.len()).max(page.len().min(3) - 1);
+                page[at] = random.u8(..);
+                assert_eq!(decompress(&page), snap::raw::Decoder::new().decompress_vec(&page).ok());
+            }
+        }
+    }
+
+    #[test]
+    fn far_copies_are_read_and_impossible_lengths_are_not() {
+        assert_eq!(decompress(&[5, 1 << 2, b'a', b'b', 2 << 2 | 3, 2, 0, 0, 0]).unwrap(), b"ababa");
+        assert_eq!(decompress(&[0]).unwrap(), b"");
+        assert_eq!(decompress(&[0xff, 0xff, 0xff, 0xff, 0x0f, 0, 0]), None);
+    }
+}
