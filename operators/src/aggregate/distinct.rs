@@ -1,20 +1,19 @@
 //! `count(distinct x)`.
 
-use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array};
+use arrow::array::{ArrayRef, AsArray, Int64Array};
+use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::DataType;
-use foldhash::fast::RandomState;
-use hashbrown::HashTable;
 use millrun_engine::{Result, Usage};
 
-use super::key::{Codec, Key, with_key};
-use super::lists::{Lists, visit_lists, visit_runs};
+use super::key::{Codec, Form, Key, with_key};
+use super::lists::{list_of, visit_runs, windows};
 use super::numbers::plain_types;
-use super::slots::Slots;
+use super::sets::{Sets, Store, Strings, Words};
 use super::{Accumulator, Aggregate, ByRank, SortedValues};
+use crate::BATCH_ROWS;
 
 pub(super) struct CountDistinct;
 
@@ -27,7 +26,10 @@ pub(super) fn equality_codec(function: &str, arguments: &[DataType]) -> Result<C
 impl Aggregate for CountDistinct {
     fn accumulator(&self, arguments: &[DataType]) -> Result<Box<dyn Accumulator>> {
         let codec = equality_codec("count(distinct)", arguments)?;
-        Ok(with_key!(codec, K => Box::new(Distinct::<K> { codec, counts: Slots::new(0), sets: Sets::new() })))
+        Ok(match codec.form {
+            Form::Word => Box::new(Distinct { codec, sets: Sets::<Words>::new() }),
+            _ => Box::new(Distinct { codec: codec.into_bytes()?, sets: Sets::<Strings>::new() }),
+        })
     }
 
     fn usage(&self, _index: usize) -> Usage {
@@ -61,73 +63,40 @@ fn count_changes<K: Key>(codec: &Codec, counts: &[u64], values: &mut dyn SortedV
     Ok(changes)
 }
 
-/// The values of every group.
-struct Sets<K> {
-    /// Seeded at random, as the input may be hostile.
-    hasher: RandomState,
-    seen: HashTable<(u32, K)>,
-    /// The same values by group, so that exporting some groups does not scan the table.
-    lists: Lists<K>,
-    /// The bytes that keys own.
-    owned: usize,
-}
-
-impl<K: Key> Sets<K> {
-    fn new() -> Self {
-        Sets { hasher: RandomState::default(), seen: HashTable::new(), lists: Lists::new(), owned: 0 }
-    }
-
-    /// Adds `key` to `group`, and says whether it is new there.
-    #[inline]
-    fn insert(&mut self, group: u32, key: &K::View) -> bool {
-        let hash = self.hasher.hash_one((group, key));
-        let is_new = self.seen.find(hash, |known| known.0 == group && known.1.view() == key).is_none();
-        if is_new {
-            self.insert_new(hash, group, K::new(key));
-        }
-        is_new
-    }
-
-    fn insert_new(&mut self, hash: u64, group: u32, key: K) {
-        self.owned += key.heap();
-        self.lists.push(group, key.clone());
-        self.seen.insert_unique(hash, (group, key), |(group, key)| self.hasher.hash_one((*group, key.view())));
-    }
-}
-
-struct Distinct<K> {
+struct Distinct<S> {
     codec: Codec,
-    counts: Slots<i64>,
-    sets: Sets<K>,
+    sets: Sets<S>,
 }
 
-impl<K: Key> Accumulator for Distinct<K> {
+impl<S: Store> Accumulator for Distinct<S> {
     fn update(&mut self, groups: &[u32], group_count: usize, arguments: &[ArrayRef]) -> Result<()> {
-        let (keys, nulls) = self.codec.read::<K>(&arguments[0])?;
-        self.counts.fold(groups, group_count, nulls.as_ref(), |count, row| {
-            if self.sets.insert(groups[row], K::at(&keys, row)) {
-                *count += 1;
-            }
-        });
-        Ok(())
+        self.sets.insert(&self.codec, groups, group_count, &arguments[0])
     }
 
     fn merge(&mut self, groups: &[u32], group_count: usize, state: &[ArrayRef]) -> Result<()> {
-        let counts = self.counts.grown(group_count);
-        visit_lists::<K>(&self.codec, groups, &state[0], |group, keys, rows| {
-            counts[group as usize] += rows.filter(|&row| self.sets.insert(group, K::at(keys, row))).count() as i64;
+        let lists = state[0].as_list::<i64>();
+        groups.iter().zip(lists.offsets().lengths()).for_each(|(&group, length)| self.sets.reserve(group, length));
+        windows(lists, BATCH_ROWS).try_for_each(|(values, parts)| {
+            let mut owners = Vec::with_capacity(values.len());
+            parts.into_iter().for_each(|(row, length)| owners.resize(owners.len() + length, groups[row]));
+            self.sets.insert(&self.codec, &owners, group_count, &values)
         })
     }
 
     fn export(&mut self, groups: &[u32]) -> Result<Vec<ArrayRef>> {
-        Ok(vec![self.sets.lists.export(&self.codec, groups)?])
+        let offsets = OffsetBuffer::from_lengths(self.sets.counts(groups));
+        Ok(vec![Arc::new(list_of(offsets, self.sets.values(&self.codec, groups)?)?)])
     }
 
     fn finish(&mut self, groups: &[u32]) -> Result<ArrayRef> {
-        Ok(Arc::new(Int64Array::from_iter_values(self.counts.select(groups).copied())))
+        Ok(Arc::new(Int64Array::from_iter_values(self.sets.counts(groups).map(|count| count as i64))))
     }
 
     fn memory(&self) -> usize {
-        self.counts.memory() + self.sets.seen.allocation_size() + self.sets.lists.memory() + self.sets.owned
+        self.sets.memory()
+    }
+
+    fn entries(&self) -> usize {
+        self.sets.filled
     }
 }

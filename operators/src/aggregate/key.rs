@@ -80,6 +80,15 @@ impl Codec {
         Codec { one_zero: true, ..self }
     }
 
+    /// Has [`Bytes`] for keys, whatever the type.
+    pub fn into_bytes(self) -> Result<Codec> {
+        if self.form == Form::Bytes {
+            return Ok(self);
+        }
+        let rows = RowConverter::new(vec![SortField::new(self.data_type.clone())])?;
+        Ok(Codec { form: Form::Bytes, rows: Some(rows), ..self })
+    }
+
     /// The keys of `array`, and which of them stand for nulls.
     pub fn read<K: Key>(&self, array: &ArrayRef) -> Result<(K::Column, Option<NullBuffer>)> {
         Ok((K::encode(self, &conform(array, &self.data_type)?)?, array.logical_nulls()))
@@ -90,6 +99,22 @@ impl Codec {
         let (keys, valid): (Vec<K>, Vec<bool>) =
             keys.map(|key| (key.cloned().unwrap_or_default(), key.is_some())).unzip();
         K::decode(self, keys, valid.contains(&false).then(|| valid.into()))
+    }
+
+    /// The values that these views of [`Bytes`] stand for.
+    pub fn write_bytes<'a>(&self, values: impl Iterator<Item = Option<&'a [u8]>>) -> Result<ArrayRef> {
+        if let Some(rows) = &self.rows {
+            let null = rows.convert_columns(&[arrow::array::new_null_array(&self.data_type, 1)])?;
+            let parser = rows.parser();
+            let columns = rows.convert_rows(values.map(|value| value.map_or(null.row(0), |row| parser.parse(row))))?;
+            return conform(&columns[0], &self.data_type);
+        }
+        let array: ArrayRef = match self.data_type {
+            DataType::Utf8View => Arc::new(values.collect::<BinaryViewArray>().to_string_view()?),
+            DataType::BinaryView => Arc::new(values.collect::<BinaryViewArray>()),
+            _ => Arc::new(values.collect::<LargeBinaryArray>()),
+        };
+        conform(&array, &self.data_type)
     }
 }
 
@@ -213,18 +238,7 @@ impl Key for Bytes {
     fn decode(codec: &Codec, keys: Vec<Bytes>, nulls: Option<NullBuffer>) -> Result<ArrayRef> {
         let is_valid = |row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
         let values = keys.iter().enumerate().map(|(row, key)| is_valid(row).then(|| key.view()));
-        if let Some(rows) = &codec.rows {
-            let null = rows.convert_columns(&[arrow::array::new_null_array(&codec.data_type, 1)])?;
-            let parser = rows.parser();
-            let columns = rows.convert_rows(values.map(|value| value.map_or(null.row(0), |row| parser.parse(row))))?;
-            return conform(&columns[0], &codec.data_type);
-        }
-        let array: ArrayRef = match codec.data_type {
-            DataType::Utf8View => Arc::new(values.collect::<BinaryViewArray>().to_string_view()?),
-            DataType::BinaryView => Arc::new(values.collect::<BinaryViewArray>()),
-            _ => Arc::new(values.collect::<LargeBinaryArray>()),
-        };
-        conform(&array, &codec.data_type)
+        codec.write_bytes(values)
     }
 
     #[inline]

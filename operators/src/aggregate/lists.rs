@@ -87,10 +87,6 @@ impl<K: Key> Lists<K> {
         Lists { rooms: Slots::new(Span::default()), store: Store::default() }
     }
 
-    pub fn push(&mut self, group: u32, key: K) {
-        self.store.push(self.rooms.entry(group), key);
-    }
-
     /// Adds each row of `array` that is not null to its group.
     pub fn scatter(&mut self, codec: &Codec, groups: &[u32], group_count: usize, array: &ArrayRef) -> Result<()>
     where
@@ -136,7 +132,7 @@ impl<K: Key> Lists<K> {
         let offsets = OffsetBuffer::<i64>::from_lengths(lengths);
         let mut keys = Vec::with_capacity(offsets[groups.len()] as usize);
         groups.iter().flat_map(|&group| self.pieces(group)).for_each(|piece| keys.extend_from_slice(piece));
-        Ok(Arc::new(list_column(codec, offsets, keys)?))
+        Ok(Arc::new(list_of(offsets, K::decode(codec, keys, None)?)?))
     }
 
     /// The bytes that it holds, but for those that keys own.
@@ -147,10 +143,22 @@ impl<K: Key> Lists<K> {
     }
 }
 
-/// The lists that `offsets` cut `keys` into.
-pub(super) fn list_column<K: Key>(codec: &Codec, offsets: OffsetBuffer<i64>, keys: Vec<K>) -> Result<LargeListArray> {
-    let item = Arc::new(Field::new_list_field(codec.data_type.clone(), true));
-    Ok(LargeListArray::try_new(item, offsets, K::decode(codec, keys, None)?, None)?)
+/// The lists that `offsets` cut `values` into.
+pub(super) fn list_of(offsets: OffsetBuffer<i64>, values: ArrayRef) -> Result<LargeListArray> {
+    let item = Arc::new(Field::new_list_field(values.data_type().clone(), true));
+    Ok(LargeListArray::try_new(item, offsets, values, None)?)
+}
+
+/// The values of `lists`, up to `size` at a time, with the row and the length of each list's part among them.
+pub(super) fn windows(lists: &LargeListArray, size: usize) -> impl Iterator<Item = (ArrayRef, Vec<(usize, usize)>)> {
+    let offset = |row: usize| lists.value_offsets()[row] as usize;
+    (offset(0)..offset(lists.len())).step_by(size).map(move |start| {
+        let end = offset(lists.len()).min(start + size);
+        let first = lists.value_offsets().partition_point(|&offset| offset as usize <= start) - 1;
+        let rows = (first..lists.len()).take_while(|&row| offset(row) < end);
+        let parts = rows.map(|row| (row, offset(row + 1).min(end) - offset(row).max(start)));
+        (lists.values().slice(start, end - start), parts.collect())
+    })
 }
 
 /// Walks consecutive runs of values, of which the `i`th has `counts[i]`. `next` gives at most as many as it is asked.
@@ -193,12 +201,12 @@ pub(super) fn visit_lists<K: Key>(
     lists: &ArrayRef,
     mut visit: impl FnMut(u32, &K::Column, Range<usize>),
 ) -> Result<()> {
-    let lists = lists.as_list::<i64>();
-    let counts: Vec<u64> = lists.offsets().lengths().map(|length| length as u64).collect();
-    let mut end = lists.value_offsets()[0] as usize;
-    let next = |length| {
-        end += length;
-        Ok(lists.values().slice(end - length, length))
-    };
-    visit_runs::<K>(codec, &counts, next, |list, _, column, rows| visit(groups[list], column, rows))
+    for (values, parts) in windows(lists.as_list(), WINDOW as usize) {
+        let ((column, _), mut end) = (codec.read::<K>(&values)?, 0);
+        for (row, length) in parts {
+            end += length;
+            visit(groups[row], &column, end - length..end);
+        }
+    }
+    Ok(())
 }

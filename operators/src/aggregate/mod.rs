@@ -8,7 +8,9 @@ mod key;
 mod lists;
 mod moments;
 mod numbers;
+mod pieces;
 mod quantile;
+mod sets;
 mod sketch;
 mod slots;
 mod sum;
@@ -23,6 +25,7 @@ use millrun_engine::{Result, Usage};
 
 pub use builtin::{builtin, is_builtin};
 pub use count::count;
+pub(crate) use pieces::{Cutter, Joiner};
 
 /// An aggregate function, before it knows the types of its arguments.
 pub trait Aggregate: Send + Sync {
@@ -61,6 +64,11 @@ pub trait Accumulator: Send {
 
     /// The bytes that it holds. This is called after every batch, so it must be quick.
     fn memory(&self) -> usize;
+
+    /// How many values it has put in hash tables. A combiner steps aside if there are nearly as many as rows.
+    fn entries(&self) -> usize {
+        0
+    }
 }
 
 /// Finishes a function, such as a median, from values that are too many to hold.

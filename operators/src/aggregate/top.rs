@@ -10,7 +10,7 @@ use millrun_engine::Result;
 
 use super::extreme::End;
 use super::key::{Codec, Key, with_key};
-use super::lists::{list_column, visit_lists};
+use super::lists::{list_of, visit_lists};
 use super::numbers::plain_types;
 use super::slots::Slots;
 use super::{Accumulator, Aggregate};
@@ -123,7 +123,7 @@ impl<K: Key> Tops<K> {
             keys.extend_from_slice(&self.arena.keys[heap.start..][..heap.length as usize]);
             keys[start..].sort_unstable_by(|a, b| self.arena.end.compare(b.view(), a.view()));
         }
-        list_column(&self.codec, offsets, keys)
+        list_of(offsets, K::decode(&self.codec, keys, None)?)
     }
 }
 

@@ -9,8 +9,8 @@ use super::{Fold, Table};
 
 /// A larger table would cost more in cache misses than it saves in the shuffle.
 const MAX_BYTES: usize = 256 << 20;
-/// From this many groups on, the combiner checks that keys repeat.
-const TRIAL_GROUPS: usize = 200_000;
+/// From this many groups or distinct values on, the combiner checks that they repeat.
+const TRIAL_ENTRIES: usize = 200_000;
 
 /// Gives state for the rows that it takes. When keys hardly repeat, it steps aside and gives the rows.
 pub struct Combiner {
@@ -48,8 +48,8 @@ impl Operator for Combiner {
         }
         self.table.add(&packet.batch)?;
         let is_full = self.table.is_full(self.share.bytes().min(MAX_BYTES));
-        if is_full || self.table.count() >= TRIAL_GROUPS {
-            self.bypass.judge(self.table.count());
+        if is_full || self.table.entries() >= TRIAL_ENTRIES {
+            self.bypass.judge(self.table.entries());
         }
         if is_full || self.bypass.is_open() { self.end(out) } else { Ok(()) }
     }

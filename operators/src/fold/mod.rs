@@ -8,6 +8,8 @@ mod combiner;
 mod overflow;
 mod reducer;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

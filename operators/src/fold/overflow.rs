@@ -1,7 +1,7 @@
 //! The state of a fold that did not fit in memory.
 //!
 //! State is sorted by a hash of its key, which brings each key's pieces together more cheaply than the key would.
-//! An aggregate that keeps its values, such as a median, spills them as (key, value) rows into a sort of their own,
+//! An aggregate that keeps its values, such as a median, spills them in pieces into a sort of their own,
 //! and leaves only their count in the state. Both sorts order keys alike, so the counts tell whose values come next.
 
 use std::hash::BuildHasher;
@@ -14,10 +14,10 @@ use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef, UInt64Type}
 use millrun_engine::{Context, Error, Result, Share};
 
 use super::Table;
-use crate::aggregate::SortedValues;
+use crate::aggregate::{Cutter, Joiner, SortedValues};
 use crate::batch::{conform, make_batch};
 use crate::keys::{Grouper, hash_rows};
-use crate::sort::{ASCENDING, Cursor, SortPlan, Sorter};
+use crate::sort::{ASCENDING, Cursor, KeyChanges, SortPlan, Sorter};
 
 /// An aggregate that keeps its values: its index, and that of its list in the state.
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ pub(super) struct Overflow {
     keys: usize,
     seed: u64,
     states: Sorter,
-    values: Vec<(Ranked, Sorter)>,
+    values: Vec<(Ranked, Cutter, Sorter)>,
 }
 
 /// The hash of each row's key, then `columns`, of which the first `keys` are that key.
@@ -51,17 +51,19 @@ impl Overflow {
                 call.function.by_rank().map(|_| Ranked { call: index, column: span.start })
             })
             .collect();
+        let memory = share.bytes() / 2 / (1 + ranked.len());
         let sorter = |columns, order: usize| {
             let plan = SortPlan::new(
                 with_hash(columns, 0, fold.keys, 0)?.schema(),
                 (0..=order).map(|key| (key, ASCENDING)).collect(),
             );
-            Sorter::new(plan, Share::fixed(share.bytes() / 2 / (1 + ranked.len())), context)
+            Sorter::new(plan, Share::fixed(memory), context)
         };
         let empty = RecordBatch::new_empty(table.state_schema().clone());
         let values = ranked.iter().map(|&ranked| {
-            let values = empty.column(ranked.column).as_list::<i64>().values().clone();
-            Ok((ranked, sorter(empty.columns()[..fold.keys].iter().cloned().chain([values]).collect(), fold.keys + 1)?))
+            let lists = empty.column(ranked.column);
+            let columns = [&empty.columns()[..fold.keys], &[lists.as_list::<i64>().values().clone(), lists.clone()]];
+            Ok((ranked, Cutter::new(memory), sorter(columns.concat(), fold.keys + 1)?))
         });
         Ok(Overflow {
             keys: fold.keys,
@@ -73,28 +75,23 @@ impl Overflow {
 
     pub fn add(&mut self, mut table: Table) -> Result<()> {
         let mut next = 0;
+        self.values.iter_mut().for_each(|(_, cutter, _)| cutter.start_run());
         while let Some(groups) = table.slice(&mut next) {
             self.add_state(&table.export(&groups)?)?;
         }
+        self.values.iter_mut().for_each(|(_, cutter, _)| cutter.end_run());
         Ok(())
     }
 
     pub fn add_state(&mut self, state: &RecordBatch) -> Result<()> {
-        for (ranked, sorter) in &mut self.values {
-            let lists = state.column(ranked.column).as_list::<i64>();
-            let lengths = lists.offsets().lengths().enumerate();
-            let mut owners = lengths.flat_map(|(row, len)| std::iter::repeat_n(row as u32, len)).peekable();
-            let mut start = lists.offsets()[0] as usize;
-            while owners.peek().is_some() {
-                let rows = UInt32Array::from_iter(owners.by_ref().take(crate::BATCH_ROWS).map(Some));
-                let mut columns = take_arrays(&state.columns()[..self.keys], &rows, None)?;
-                let values = UInt64Array::from_iter_values(start as u64..(start + rows.len()) as u64);
-                columns.push(crate::batch::unpin(arrow::compute::take(lists.values(), &values, None)?)?);
-                start += rows.len();
-                sorter.push(with_hash(columns, rows.len(), self.keys, self.seed)?)?;
-            }
+        for (ranked, cutter, sorter) in &mut self.values {
+            cutter.cut(state.column(ranked.column).as_list(), |rows, pieces| {
+                let mut columns = take_arrays(&state.columns()[..self.keys], rows, None)?;
+                columns.extend(pieces);
+                sorter.push(with_hash(columns, rows.len(), self.keys, self.seed)?)
+            })?;
         }
-        let columns = with_counts(state, self.values.iter().map(|(ranked, _)| ranked));
+        let columns = with_counts(state, self.values.iter().map(|(ranked, ..)| ranked));
         self.states.push(with_hash(columns, state.num_rows(), self.keys, self.seed)?)?;
         Ok(())
     }
@@ -103,10 +100,11 @@ impl Overflow {
     pub fn replay(mut self, last: Table) -> Result<Replay> {
         let table = last.fresh()?;
         self.add(last)?;
-        let values = self.values.into_iter().map(|(ranked, mut sorter)| {
+        let values = self.values.into_iter().map(|(ranked, _, mut sorter)| {
             let empty = RecordBatch::new_empty(table.state_schema().clone());
             let rest = empty.column(ranked.column).as_list::<i64>().values().clone();
-            Ok((ranked, Values { cursor: sorter.take_cursor()?, rest }))
+            let (keys, joiner) = (KeyChanges::new(0..=self.keys), Joiner::default());
+            Ok((ranked, Values { cursor: sorter.take_cursor()?, keys, joiner, rest }))
         });
         Ok(Replay { values: values.collect::<Result<_>>()?, states: self.states.take_cursor()?, held: None, table })
     }
@@ -219,6 +217,8 @@ fn loosely(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
 
 struct Values {
     cursor: Cursor,
+    keys: KeyChanges,
+    joiner: Joiner,
     /// What is left of the last batch.
     rest: ArrayRef,
 }
@@ -230,8 +230,14 @@ impl SortedValues for Values {
 
     fn next(&mut self, most: usize) -> Result<ArrayRef> {
         if self.rest.is_empty() {
-            let last_column = self.cursor.next_batch()?.and_then(|batch| batch.columns().last().cloned());
-            let values = last_column.ok_or_else(|| Error::Data("a spill has fewer values than were counted".into()))?;
+            let values = match self.cursor.next_batch()? {
+                Some(batch) => {
+                    let pieces = batch.columns().last_chunk();
+                    pieces.map(|pieces| self.joiner.join(pieces, || self.keys.starts(&batch))).transpose()?
+                }
+                None => self.joiner.finish(),
+            };
+            let values = values.ok_or_else(|| Error::Data("a spill has fewer values than were counted".into()))?;
             self.rest = cast(&values, self.rest.data_type())?;
         }
         let len = most.min(self.rest.len());

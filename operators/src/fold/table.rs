@@ -76,6 +76,11 @@ impl Table {
         self.grouper.count()
     }
 
+    /// The size of its largest hash table: that of the groups, or an aggregate's own.
+    pub(super) fn entries(&self) -> usize {
+        self.accumulators.iter().map(|accumulator| accumulator.entries()).fold(self.count(), usize::max)
+    }
+
     /// The bytes that it holds.
     pub fn memory(&self) -> usize {
         self.grouper.memory().saturating_add(self.accumulators.iter().map(|accumulator| accumulator.memory()).sum())
