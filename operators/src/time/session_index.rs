@@ -14,7 +14,9 @@ use crate::keys::Grouper;
 
 /// The slot that takes late rows, and that stands for no session.
 const NOWHERE: u32 = 0;
-const BYTES_PER_TREE_ENTRY: usize = 48;
+/// A tree with any entry has a whole node.
+const BYTES_PER_TREE: usize = 160;
+const BYTES_PER_TREE_ENTRY: usize = 32;
 const SLICE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,11 +56,14 @@ pub(super) struct SessionIndex {
     sessions: Vec<Session>,
     /// The last listed session of each key, which most rows join.
     latest: Vec<u32>,
-    /// The other listed sessions, by key and start. Those of one key never touch.
-    earlier: BTreeMap<(u32, i64), u32>,
+    /// The other listed sessions, by key and then by start. Those of one key never touch.
+    earlier: Vec<BTreeMap<i64, u32>>,
+    tree_bytes: usize,
     /// Every live session, under an end that it has had.
     ends: BinaryHeap<Reverse<(i64, u32)>>,
     live: usize,
+    /// The slots before this one have been fired because the input ended.
+    swept: u32,
     /// The sessions that were merged into others during this batch.
     merged: Vec<u32>,
 }
@@ -72,9 +77,11 @@ impl SessionIndex {
             keys: Grouper::new(fold.input.fields()[..fold.keys].iter().map(|field| field.data_type()))?,
             sessions: vec![Session { start: 0, end: 0, key: 0, standing: Standing::Gone }],
             latest: Vec::new(),
-            earlier: BTreeMap::new(),
+            earlier: Vec::new(),
+            tree_bytes: 0,
             ends: BinaryHeap::new(),
             live: 0,
+            swept: 0,
             merged: Vec::new(),
         })
     }
@@ -91,7 +98,8 @@ impl SessionIndex {
 
     pub fn memory(&self) -> usize {
         let lists = self.sessions.capacity() * size_of::<Session>() + self.latest.capacity() * size_of::<u32>();
-        let order = self.earlier.len() * BYTES_PER_TREE_ENTRY + self.ends.capacity() * size_of::<(i64, u32)>();
+        let trees = self.earlier.capacity() * size_of::<BTreeMap<i64, u32>>() + self.tree_bytes;
+        let order = trees + self.ends.capacity() * size_of::<(i64, u32)>();
         self.table.memory() + self.keys.memory() + lists + order
     }
 
@@ -131,6 +139,10 @@ impl SessionIndex {
             self.table.accumulate(&state, &heirs, self.sessions.len())?;
         }
         Ok(late)
+    }
+
+    fn is_live(&self, slot: u32) -> bool {
+        matches!(self.sessions[slot as usize].standing, Standing::Listed | Standing::Unlisted)
     }
 
     fn heir(&self, mut slot: u32) -> u32 {
@@ -178,7 +190,12 @@ impl SessionIndex {
         let is_latest = *latest == NOWHERE || self.sessions[*latest as usize].start < new.start;
         let earlier = if is_latest { std::mem::replace(latest, joined) } else { joined };
         if earlier != NOWHERE {
-            self.earlier.insert((new.key, self.sessions[earlier as usize].start), earlier);
+            if self.earlier.len() < self.latest.len() {
+                self.earlier.resize(self.latest.len(), BTreeMap::new());
+            }
+            let tree = &mut self.earlier[new.key as usize];
+            self.tree_bytes += if tree.is_empty() { BYTES_PER_TREE } else { BYTES_PER_TREE_ENTRY };
+            tree.insert(self.sessions[earlier as usize].start, earlier);
         }
         joined
     }
@@ -190,7 +207,7 @@ impl SessionIndex {
     }
 
     fn last_earlier(&self, key: u32, begun_by: i64) -> Option<u32> {
-        self.earlier.range((key, i64::MIN)..=(key, begun_by)).next_back().map(|(_, slot)| *slot)
+        self.earlier.get(key as usize)?.range(..=begun_by).next_back().map(|(_, slot)| *slot)
     }
 
     fn unlist(&mut self, slot: u32) {
@@ -200,7 +217,13 @@ impl SessionIndex {
             self.latest[key as usize] = leaving;
         }
         if leaving != NOWHERE {
-            self.earlier.remove(&(key, self.sessions[leaving as usize].start));
+            let tree = &mut self.earlier[key as usize];
+            tree.remove(&self.sessions[leaving as usize].start);
+            self.tree_bytes -= if tree.is_empty() { BYTES_PER_TREE } else { BYTES_PER_TREE_ENTRY };
+            if tree.is_empty() {
+                // An emptied tree would keep its node.
+                *tree = BTreeMap::new();
+            }
         }
         self.sessions[slot as usize].standing = Standing::Unlisted;
     }
@@ -208,6 +231,14 @@ impl SessionIndex {
     /// Takes out a batch's worth of the sessions that end before `watermark`, if there are any.
     fn take_closed(&mut self, watermark: i64) -> Option<Vec<u32>> {
         let (mut slots, most) = (Vec::new(), rows_within(SLICE_BYTES, self.sessions.len(), self.memory()));
+        if watermark == i64::MAX {
+            // All of them close, so they need no order, and none is looked up again.
+            (self.ends, self.latest, self.earlier) = Default::default();
+            let live = (self.swept..self.sessions.len() as u32).filter(|&slot| self.is_live(slot));
+            slots = live.take(most).collect();
+            slots.iter().for_each(|&slot| self.sessions[slot as usize].standing = Standing::Gone);
+            self.swept = slots.last().copied().unwrap_or(self.swept);
+        }
         while let Some(&Reverse((_, slot))) = self.ends.peek().filter(|top| top.0.0 < watermark && slots.len() < most) {
             self.ends.pop();
             match self.sessions[slot as usize] {
@@ -235,9 +266,7 @@ impl SessionIndex {
 
     /// Gives `save` the state, the starts and the ends of all sessions, a batch at a time.
     pub fn export_all(&mut self, mut save: impl FnMut(RecordBatch, Vec<i64>, Vec<i64>) -> Result<()>) -> Result<()> {
-        let is_live =
-            |slot: &u32| matches!(self.sessions[*slot as usize].standing, Standing::Listed | Standing::Unlisted);
-        let live = Vec::from_iter((0..self.sessions.len() as u32).filter(is_live));
+        let live = Vec::from_iter((0..self.sessions.len() as u32).filter(|&slot| self.is_live(slot)));
         for slots in live.chunks(rows_within(SLICE_BYTES, self.sessions.len(), self.memory())) {
             let (starts, ends) = self.bounds(slots);
             save(self.export(slots)?, starts, ends)?;
