@@ -2,6 +2,9 @@
 
 use millrun::{Input, Output, Pipeline};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> millrun::Result<()> {
     let input = std::env::args().nth(1).unwrap_or("LICENSE-*".into());
     Pipeline::read(Input::text(input))
@@ -11,11 +14,15 @@ fn main() -> millrun::Result<()> {
                 out.emit(word.to_lowercase(), place);
             }
         })
-        .reduce(|word, places, out| {
-            // Values come in the order of the input, so the repeats within a line are neighbours.
-            let mut places: Vec<String> = places.map(|(file, offset)| format!("{file}@{offset}")).collect();
-            places.dedup();
-            out.emit(word, places.join(" "));
+        .reduce(|word, mut places, out| {
+            let (mut list, mut last, mut digits) = (String::new(), 0, itoa::Buffer::new());
+            while let Some((_, (file, offset))) = places.next_record() {
+                let start = list.len();
+                list.extend([file, "@", digits.format(offset), " "]);
+                // Values come in the order of the input, so the repeats within a line are neighbours.
+                if list[last..start] == list[start..] { list.truncate(start) } else { last = start }
+            }
+            out.emit(word, list.trim_end());
         })
         .write(Output::stdout())
         .run()?;

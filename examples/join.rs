@@ -2,6 +2,9 @@
 
 use millrun::{Input, Output, Pipeline};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> millrun::Result<()> {
     let mut arguments = std::env::args().skip(1);
     let mut read = |default: &str| Pipeline::read(Input::new(arguments.next().unwrap_or(default.into())));

@@ -4,6 +4,9 @@
 
 use millrun::{Input, Output, Pipeline};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> millrun::Result<()> {
     let readings = std::env::args().nth(1).unwrap_or("examples/data/readings.csv".into());
     Pipeline::read(Input::new(readings))

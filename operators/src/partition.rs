@@ -9,13 +9,15 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field};
 use arrow::row::{RowConverter, SortField};
-use millrun_engine::{Error, Operator, Outbox, Packet, Result, TEXT};
+use millrun_engine::{Error, Operator, Outbox, Packet, Result, TEXT, highest};
 
 use crate::batch::{append_column, take_rows};
 use crate::keys::{canonical, hash_rows};
 
 /// The most parts that a job can have.
 pub const MAX_PARTS: usize = 100_000;
+/// Up to this many parts, a pass for each is quicker than one in which each row waits for the one before.
+const FEW_PARTS: usize = 3;
 
 /// Assigns rows to output parts, a batch at a time.
 pub trait Partition: Send + Sync {
@@ -163,7 +165,7 @@ impl Operator for Partitioner {
         if parts.len() != batch.num_rows() {
             return Err(Error::Data(format!("the partitioner placed {} of {} rows", parts.len(), batch.num_rows())));
         }
-        if let Some(part) = parts.iter().max().filter(|&&part| part as usize >= count) {
+        if let Some(part) = Some(highest(&parts)).filter(|&part| part as usize >= count) {
             return Err(Error::Data(format!("the partitioner chose part {part}, but there are only {count} parts")));
         }
         if self.deliver == Deliver::AsColumn {
@@ -182,9 +184,20 @@ impl Operator for Partitioner {
 
 /// The rows of each of `count` parts that has any, in their order.
 pub fn split(batch: &RecordBatch, parts: &[u32], count: usize) -> Result<Vec<(usize, RecordBatch)>> {
-    let mut rows: Vec<_> = (0..count).map(|_| Vec::with_capacity(parts.len() / count)).collect();
-    for (row, &part) in parts.iter().enumerate() {
-        rows[part as usize].push(row as u32);
+    let mut rows: Vec<Vec<u32>> = Vec::new();
+    if count <= FEW_PARTS {
+        rows.extend((0..count as u32).map(|wanted| {
+            let (mut rows, mut found) = (vec![0; parts.len()], 0);
+            for (row, &part) in parts.iter().enumerate() {
+                rows[found] = row as u32;
+                found += usize::from(part == wanted);
+            }
+            rows.truncate(found);
+            rows
+        }));
+    } else {
+        rows.resize_with(count, || Vec::with_capacity(parts.len() / count));
+        parts.iter().enumerate().for_each(|(row, &part)| rows[part as usize].push(row as u32));
     }
     let rows_of = |rows: Vec<u32>| if rows.len() == parts.len() { Ok(batch.clone()) } else { take_rows(batch, rows) };
     let filled = rows.into_iter().enumerate().filter(|(_, rows)| !rows.is_empty());

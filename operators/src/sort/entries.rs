@@ -1,5 +1,9 @@
 //! Sorts rows by their keys, seven bytes at a time, as integers.
 
+use std::ops::Range;
+
+use crate::cpu::prefetch;
+
 /// A row, and a piece of its key: seven bytes, then how many bytes were left, up to eight.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Entry {
@@ -17,6 +21,8 @@ const FEW: usize = 4;
 /// From this many rows, a counting pass beats comparisons.
 const MANY: usize = 64;
 const MAX_RADIX_BITS: u32 = 11;
+/// The keys of about this many tied rows are fetched together, so that their cache misses overlap.
+const FETCHED_ROWS: usize = 256;
 
 impl Entry {
     pub fn new(source: usize, row: usize) -> Entry {
@@ -41,10 +47,28 @@ fn piece(key: &[u8], depth: usize) -> u64 {
 pub(super) fn sort<'a>(entries: &mut [Entry], key: impl Fn(&Entry) -> &'a [u8]) {
     let mut scratch = Vec::new();
     let mut pending = vec![(0..entries.len(), 0)];
-    while let Some((range, depth)) = pending.pop() {
+    // The groups from this one on have been fetched.
+    let mut fetched = 1;
+    loop {
+        if pending.len() <= fetched {
+            let mut rows = 0;
+            fetched = pending.len();
+            while fetched > 0 && rows < FETCHED_ROWS {
+                fetched -= 1;
+                let (range, depth): &(Range<usize>, usize) = &pending[fetched];
+                let group = entries[range.clone()].iter().take(FETCHED_ROWS);
+                group.for_each(|entry| prefetch(key(entry).as_ptr().wrapping_add(*depth)));
+                rows += range.len();
+            }
+        }
+        let Some((range, depth)) = pending.pop() else { return };
         let group = &mut entries[range.clone()];
         if group.len() <= FEW {
-            group.sort_unstable_by(|a, b| key(a)[depth..].cmp(&key(b)[depth..]));
+            group.sort_unstable_by(|a, b| {
+                let (a, b) = (&key(a)[depth..], &key(b)[depth..]);
+                let shared = shared_by(a, b);
+                a.get(shared).cmp(&b.get(shared))
+            });
             continue;
         }
         let depth = depth + shared_len(group.iter().map(|entry| &key(entry)[depth..]));
@@ -57,6 +81,9 @@ pub(super) fn sort<'a>(entries: &mut [Entry], key: impl Fn(&Entry) -> &'a [u8]) 
             }
             start += tied.len();
         }
+        if range.len() > FETCHED_ROWS {
+            fetched = pending.len();
+        }
     }
 }
 
@@ -64,16 +91,31 @@ pub(super) fn sort<'a>(entries: &mut [Entry], key: impl Fn(&Entry) -> &'a [u8]) 
 fn shared_len<'a>(mut keys: impl Iterator<Item = &'a [u8]>) -> usize {
     let mut shared = keys.next().unwrap_or_default();
     for key in keys {
-        let same = match shared {
-            [] => break,
-            [only] => key.first() == Some(only),
-            _ => key.starts_with(shared),
-        };
-        if !same {
-            shared = &shared[..shared.iter().zip(key).take_while(|(a, b)| a == b).count()];
+        if shared.is_empty() {
+            break;
+        }
+        let length = shared_by(shared, key);
+        // With a branch, the next key need not wait for this one.
+        if length < shared.len() {
+            std::hint::cold_path();
+            shared = &shared[..length];
         }
     }
     shared.len()
+}
+
+/// The length of the prefix that two keys share. Most are short, so a call to `memcmp` would cost more than it saves.
+#[inline(always)]
+fn shared_by(a: &[u8], b: &[u8]) -> usize {
+    let mut length = 0;
+    for (a, b) in a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0) {
+        let differing = u64::from_le_bytes(*a) ^ u64::from_le_bytes(*b);
+        if differing != 0 {
+            return length + differing.trailing_zeros() as usize / 8;
+        }
+        length += 8;
+    }
+    length + a[length..].iter().zip(&b[length..]).take_while(|(a, b)| a == b).count()
 }
 
 /// A radix sort from the highest bit that differs, down to buckets that are small enough to compare.

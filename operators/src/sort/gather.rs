@@ -1,6 +1,8 @@
 //! Copies chosen rows of many batches into one, which pins none of their buffers.
 
-use arrow::array::{Array, ArrayData, ArrayRef, BinaryViewArray, RecordBatch, make_array};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayData, ArrayRef, AsArray, BinaryViewArray, BooleanArray, RecordBatch, make_array};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
 use arrow::compute::interleave;
 use arrow::datatypes::{ArrowNativeType, DataType, SchemaRef};
@@ -16,6 +18,7 @@ const AHEAD: usize = 16;
 
 /// One column of every source, cast once to the form in which it is copied.
 enum Values {
+    Flags(Vec<BooleanBuffer>),
     Four(Vec<ScalarBuffer<u32>>),
     Eight(Vec<ScalarBuffer<u64>>),
     Sixteen(Vec<ScalarBuffer<i128>>),
@@ -40,6 +43,9 @@ impl Gatherer {
                 (DataType::Utf8View | DataType::BinaryView, _) => {
                     Values::Views(arrays.iter().map(as_bytes).collect(), typed(&arrays))
                 }
+                (DataType::Boolean, _) => {
+                    Values::Flags(arrays.iter().map(|flags| flags.as_boolean().values().clone()).collect())
+                }
                 (DataType::Decimal128(..), _) => Values::Sixteen(typed(&arrays)),
                 (DataType::Interval(_), _) => Values::Other,
                 (_, Some(4)) => Values::Four(typed(&arrays)),
@@ -58,6 +64,11 @@ impl Gatherer {
                 Ok(make_array(builder.nulls(nulls(arrays, rows)).add_buffer(values).build()?))
             };
             match values {
+                Values::Flags(sources) => {
+                    let flag = |at: usize| sources[rows[at].source as usize].value(rows[at].row as usize);
+                    Ok(Arc::new(BooleanArray::new(BooleanBuffer::collect_bool(rows.len(), flag), nulls(arrays, rows)))
+                        as _)
+                }
                 Values::Four(sources) => fixed(pick(sources, rows).into()),
                 Values::Eight(sources) => fixed(pick(sources, rows).into()),
                 Values::Sixteen(sources) => fixed(pick(sources, rows).into()),

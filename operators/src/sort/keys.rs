@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, BinaryViewArray, RecordBatch};
-use arrow::compute::SortOptions;
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryViewArray, BooleanArray, RecordBatch, Scalar};
+use arrow::compute::kernels::cmp::{gt_eq, lt_eq};
+use arrow::compute::{SortOptions, filter_record_batch};
 use arrow::datatypes::{DataType, Schema, UInt64Type};
-use arrow::row::{RowConverter, Rows, SortField};
+use arrow::row::{RowConverter, SortField};
 use millrun_engine::{Result, as_bytes};
 
+use crate::batch::unpin;
 use crate::keys::canonical;
 
 /// A column to sort by, and its direction.
@@ -39,7 +41,7 @@ impl KeyEncoder {
     pub fn encode(&self, batch: RecordBatch) -> Result<Keyed> {
         let columns = self.columns.iter().map(|&column| canonical(batch.column(column))).collect::<Result<Vec<_>>>()?;
         let keys = match &self.converter {
-            Some(converter) => Keys::Rows(converter.convert_columns(&columns)?),
+            Some(converter) => Keys::Rows(converter.convert_columns(&columns)?.try_into_binary()?),
             None => match columns[0].as_primitive_opt::<UInt64Type>() {
                 Some(words) => Keys::Words(words.values().iter().map(|word| word.to_be_bytes()).collect()),
                 None => Keys::Bytes(as_bytes(&columns[0])),
@@ -52,7 +54,7 @@ impl KeyEncoder {
 enum Keys {
     Bytes(BinaryViewArray),
     Words(Vec<[u8; 8]>),
-    Rows(Rows),
+    Rows(BinaryArray),
 }
 
 /// A batch and the key of each of its rows.
@@ -67,7 +69,7 @@ impl Keyed {
         match &self.keys {
             Keys::Bytes(bytes) => bytes.value(row),
             Keys::Words(words) => &words[row],
-            Keys::Rows(rows) => rows.row(row).data(),
+            Keys::Rows(rows) => rows.value(row),
         }
     }
 
@@ -76,7 +78,7 @@ impl Keyed {
         match &self.keys {
             Keys::Bytes(_) => 0,
             Keys::Words(words) => size_of_val(words.as_slice()),
-            Keys::Rows(rows) => rows.size(),
+            Keys::Rows(rows) => rows.get_buffer_memory_size(),
         }
     }
 
@@ -88,5 +90,33 @@ impl Keyed {
             if before(self.key(middle)) { low = middle + 1 } else { high = middle }
         }
         low
+    }
+}
+
+/// The last key that can be within a limit.
+pub(super) struct Cutoff {
+    pub key: Box<[u8]>,
+    /// Its first column, and the value there, if Arrow can compare with it.
+    first: Option<(SortKey, Scalar<ArrayRef>)>,
+}
+
+impl Cutoff {
+    /// The key of the only row of `last`.
+    pub fn new(last: &Keyed, keys: &[SortKey]) -> Result<Cutoff> {
+        let first = keys.first().map(|&key| (key, last.batch.column(key.0)));
+        let first = first.filter(|(_, value)| value.logical_null_count() == 0 && !value.data_type().is_nested());
+        let first = first.map(|(key, value)| unpin(canonical(value)?).map(|value| (key, Scalar::new(value))));
+        Ok(Cutoff { key: last.key(0).into(), first: first.transpose()? })
+    }
+
+    /// Drops the rows that the first column alone rules out, which spares making their keys.
+    pub fn sift(&self, batch: RecordBatch) -> Result<RecordBatch> {
+        let Some(((column, options), value)) = &self.first else { return Ok(batch) };
+        let compare = if options.descending { gt_eq } else { lt_eq };
+        let mut within = compare(&canonical(batch.column(*column))?, value)?;
+        if let Some(nulls) = within.nulls().filter(|_| options.nulls_first) {
+            within = BooleanArray::from(within.values() | &!nulls.inner());
+        }
+        Ok(filter_record_batch(&batch, &within)?)
     }
 }

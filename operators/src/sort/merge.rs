@@ -12,6 +12,7 @@ use arrow::datatypes::SchemaRef;
 use millrun_engine::Result;
 use parking_lot::Mutex;
 
+use super::ahead::Ahead;
 use super::entries::{BYTES_PER_ROW, Entry};
 use super::keys::{KeyEncoder, Keyed, SortKey};
 use super::sorted::Sorted;
@@ -174,21 +175,38 @@ pub struct Cursor {
     slicer: Slicer,
     columns: usize,
     range: Option<Merged>,
+    /// With more than one, that many threads sort ranges ahead of the reader, from its first batch on.
+    threads: usize,
+    ahead: Option<Ahead>,
 }
 
 impl Cursor {
     pub(super) fn new(slicer: Slicer, columns: usize) -> Cursor {
-        Cursor { slicer, columns, range: None }
+        Cursor { slicer, columns, range: None, threads: 1, ahead: None }
+    }
+
+    /// Lets it keep this many cores busy, if it has work for them. Each takes the memory of a range.
+    pub(super) fn on_threads(self, threads: usize) -> Cursor {
+        let ranges = self.slicer.runs.iter().map(|run| run.bytes).sum::<usize>() / self.slicer.range_bytes;
+        Cursor { threads: threads.min(ranges), ..self }
     }
 
     /// Another cursor over the same rows, which stay stored until both are done. This one must not have been read.
     pub fn duplicate(&self) -> Cursor {
-        debug_assert!(self.range.is_none());
-        Cursor::new(self.slicer.clone(), self.columns)
+        debug_assert!(self.range.is_none() && self.ahead.is_none());
+        Cursor::new(self.slicer.clone(), self.columns).on_threads(self.threads)
     }
 
     /// The next batch.
     pub fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        if self.threads > 1 && self.ahead.is_none() {
+            let (runs, starts) = (std::mem::take(&mut self.slicer.runs), std::mem::take(&mut self.slicer.starts));
+            self.ahead =
+                Some(Ahead::start(Slicer { runs, starts, ..self.slicer.clone() }, self.columns, self.threads)?);
+        }
+        if let Some(ahead) = &mut self.ahead {
+            return ahead.next_batch();
+        }
         loop {
             if let Some(batch) = self.range.as_mut().map(Merged::next).transpose()?.flatten() {
                 return Ok(Some(batch));

@@ -3,6 +3,7 @@
 //! Each lane's [`Sorter`] cuts its input into sorted runs. The runs of all lanes meet in an [`Exchange`], from which
 //! every lane merges ranges of keys ([`MergeRanges`]), or whole parts ([`ReduceParts`]).
 
+mod ahead;
 mod entries;
 mod gather;
 mod keys;

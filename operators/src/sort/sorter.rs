@@ -9,7 +9,7 @@ use arrow::datatypes::UInt32Type;
 use millrun_engine::{Context, Result, Share, batch_bytes};
 
 use super::entries::{BYTES_PER_ROW, Entry};
-use super::keys::{KeyEncoder, Keyed};
+use super::keys::{Cutoff, KeyEncoder, Keyed};
 use super::merge::{Cursor, Run, Slicer};
 use super::sorted::Sorted;
 use super::{SortPlan, Trim};
@@ -42,7 +42,7 @@ pub struct Sorter {
     kept_bytes: usize,
     runs: BTreeMap<usize, Vec<Run>>,
     /// No row past this key can be within the limit.
-    cutoff: Option<Box<[u8]>>,
+    cutoff: Option<Cutoff>,
 }
 
 impl Sorter {
@@ -90,8 +90,12 @@ impl Sorter {
     }
 
     fn add(&mut self, batch: &RecordBatch, part_of: impl Fn(usize) -> usize) -> Result<()> {
-        let keyed = self.encoder.encode(conform(batch, &self.plan.schema)?)?;
-        let wanted = |&row: &usize| self.cutoff.as_deref().is_none_or(|cutoff| keyed.key(row) <= cutoff);
+        let mut batch = conform(batch, &self.plan.schema)?;
+        if let Some(cutoff) = &self.cutoff {
+            batch = cutoff.sift(batch)?;
+        }
+        let keyed = self.encoder.encode(batch.clone())?;
+        let wanted = |&row: &usize| self.cutoff.as_ref().is_none_or(|cutoff| *keyed.key(row) <= *cutoff.key);
         let mut any = false;
         for row in (0..batch.num_rows()).filter(wanted) {
             self.entries[part_of(row)].push(Entry::new(self.buffer.len(), row));
@@ -164,8 +168,8 @@ impl Sorter {
                 continue;
             }
             if trim.is_full() {
-                let last = self.encoder.encode(batch.slice(rows - 1, 1))?;
-                self.cutoff = self.cutoff.take().into_iter().chain([last.key(0).into()]).min();
+                let last = Cutoff::new(&self.encoder.encode(batch.slice(rows - 1, 1))?, &self.plan.keys)?;
+                self.cutoff = self.cutoff.take().into_iter().chain([last]).min_by(|a, b| a.key.cmp(&b.key));
             }
             let bytes = (rows * row_bytes).max(data_bytes(&batch));
             run.rows += rows;

@@ -70,6 +70,8 @@ struct Runs {
     by_part: BTreeMap<usize, Vec<Run>>,
     merging: Option<(usize, Slicer)>,
     next_sequence: u64,
+    /// How many lanes have made runs.
+    lanes: usize,
     /// The parts to reduce, if others reduce the rest.
     own_parts: Option<Range<usize>>,
 }
@@ -110,11 +112,14 @@ impl Exchange {
     fn next_part(&self) -> Result<Option<(u64, usize, Cursor)>> {
         let mut state = self.state.lock();
         let (sequence, mut parts) = (state.next_sequence, state.own_parts.clone().unwrap_or(0..self.plan.parts));
+        // Lanes that get no part lend their core and their share.
+        let threads = state.lanes / parts.len().max(1);
         let Some(part) = parts.nth(sequence as usize) else { return Ok(None) };
         state.next_sequence += 1;
         let runs = state.by_part.remove(&part).unwrap_or_default();
         drop(state);
-        Ok(Some((sequence, part, Cursor::new(self.plan.slicer(runs, &self.share, false)?, self.plan.shown))))
+        let cursor = Cursor::new(self.plan.slicer(runs, &self.share, false)?, self.plan.shown);
+        Ok(Some((sequence, part, cursor.on_threads(threads))))
     }
 }
 
@@ -148,6 +153,7 @@ impl Operator for MakeRuns {
             self.exchange.rows.add(runs.iter().map(|run| run.rows).sum());
             self.exchange.state.lock().by_part.entry(part).or_default().extend(runs);
         }
+        self.exchange.state.lock().lanes += 1;
         Ok(())
     }
 }

@@ -22,7 +22,7 @@ fn sort(rows: &[Row], plan: SortPlan, memory: usize, context: &Context) -> Vec<R
     let mut trim = plan.trim();
     let mut sorter = Sorter::new(plan, Share::fixed(memory), context).unwrap();
     rows.chunks(97).for_each(|rows| sorter.push(batch_of(rows)).unwrap());
-    let (mut cursor, mut sorted) = (sorter.take_cursor().unwrap(), Vec::new());
+    let (mut cursor, mut sorted) = (sorter.take_cursor().unwrap().on_threads(1 + rows.len() % 3), Vec::new());
     while let Some(batch) = cursor.next_batch().unwrap() {
         let batch = trim.apply(batch).unwrap();
         batch.column(1).to_data().validate_full().unwrap();
@@ -49,10 +49,11 @@ fn the_order_does_not_depend_on_memory() {
         let memory = [20_000, 100_000, 1 << 30][random.usize(..3)];
         let schema = batch_of(&[]).schema();
 
-        let descending = SortOptions { descending: true, nulls_first: false };
-        let mut plan = SortPlan::new(schema.clone(), vec![(0, descending), (2, ASCENDING)]);
+        let options = SortOptions { descending: random.bool(), nulls_first: random.bool() };
+        let mut plan = SortPlan::new(schema.clone(), vec![(0, options), (2, ASCENDING)]);
         let mut expected = rows.clone();
-        expected.sort_by_key(|row| std::cmp::Reverse(row.0));
+        let sign = if options.descending { -1 } else { 1 };
+        expected.sort_by_key(|row| (row.0.is_some() == options.nulls_first, row.0.map(|number| number * sign)));
         if random.bool() {
             plan.unique = Some(vec![0]);
             expected.dedup_by_key(|row| row.0);
