@@ -37,7 +37,7 @@ pub fn as_bytes(column: &ArrayRef) -> BinaryViewArray {
 
 /// Whether two column names are the same but for letter case and outer spaces.
 pub fn same_name(a: &str, b: &str) -> bool {
-    folded(a).eq(folded(b))
+    if a.is_ascii() && b.is_ascii() { a.trim().eq_ignore_ascii_case(b.trim()) } else { folded(a).eq(folded(b)) }
 }
 
 /// The form that all names share which are the [same](same_name).

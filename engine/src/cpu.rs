@@ -16,6 +16,20 @@ pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
+/// What `convert` makes of each of `items`, in vectors if it can be. `collect` would not be inlined into them.
+#[inline(always)]
+pub fn mapped<T: Copy, U>(items: &[T], convert: impl Fn(T) -> U) -> Vec<U> {
+    let mut results = Vec::with_capacity(items.len());
+    let slots = results.spare_capacity_mut();
+    vectorized(
+        #[inline(always)]
+        move || slots.iter_mut().zip(items).for_each(|(slot, &item)| _ = slot.write(convert(item))),
+    );
+    // SAFETY: there was room for each item's result, and so each was written.
+    unsafe { results.set_len(items.len()) };
+    results
+}
+
 /// The highest of `numbers`, or 0. One pass in vectors can spare a loop its check of each index.
 pub fn highest(numbers: &[u32]) -> u32 {
     vectorized(|| numbers.iter().fold(0, |highest, &number| number.max(highest)))

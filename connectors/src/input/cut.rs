@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
 use memchr::{memchr, memchr_iter, memrchr2};
-use millrun_engine::{Error, Origin, Packet, Result};
+use millrun_engine::{Error, Origin, Packet, Result, vectorized};
 
 /// The room in front of a block for the unfinished record of the block before it.
 const HEADROOM: usize = 2 << 10;
@@ -67,14 +67,34 @@ fn without_last_cr(bytes: &[u8]) -> &[u8] {
 
 /// The number of LF, CRLF and CR line ends in `bytes`.
 pub(crate) fn count_line_ends(bytes: &[u8]) -> u64 {
-    let feeds = memchr_iter(b'\n', bytes).count() as u64;
-    let Some(first_return) = memchr(b'\r', bytes) else { return feeds };
+    let (feeds, has_returns) = count_feeds(bytes);
+    let Some(first_return) = has_returns.then(|| memchr(b'\r', bytes)).flatten() else { return feeds };
     let rest = &bytes[first_return..];
     // Sums that fit a byte let the compiler use whole vectors.
     let lone_returns = rest.chunks(128).zip(rest[1..].chunks(128)).map(|(these, next)| {
         u64::from(these.iter().zip(next).map(|(&this, &next)| u8::from((this == b'\r') & (next != b'\n'))).sum::<u8>())
     });
     feeds + lone_returns.sum::<u64>() + u64::from(rest.ends_with(b"\r"))
+}
+
+/// The number of LFs in `bytes`, and whether there is a CR, by one pass.
+fn count_feeds(bytes: &[u8]) -> (u64, bool) {
+    const LANES: usize = 64;
+    let (blocks, rest) = bytes.as_chunks::<LANES>();
+    let (mut feeds, mut has_returns) = (memchr_iter(b'\n', rest).count() as u64, rest.contains(&b'\r'));
+    for blocks in blocks.chunks(u8::MAX.into()) {
+        let (counts, returns) = vectorized(|| {
+            let (mut counts, mut returns) = ([0_u8; LANES], [0_u8; LANES]);
+            for block in blocks {
+                counts = std::array::from_fn(|lane| counts[lane].wrapping_add(u8::from(block[lane] == b'\n')));
+                returns = std::array::from_fn(|lane| returns[lane] | u8::from(block[lane] == b'\r').wrapping_neg());
+            }
+            (counts, returns)
+        });
+        feeds += counts.iter().map(|&count| u64::from(count)).sum::<u64>();
+        has_returns |= returns != [0; LANES];
+    }
+    (feeds, has_returns)
 }
 
 /// The next bytes of an input, cut anywhere.

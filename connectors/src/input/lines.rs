@@ -3,7 +3,7 @@
 use arrow::array::{BinaryViewArray, StringViewArray};
 use arrow::buffer::Buffer;
 use memchr::{memchr2, memrchr2};
-use millrun_engine::{Error, INLINE, Origin, Result};
+use millrun_engine::{Error, Origin, Result, view_of_span};
 
 use super::cut::count_line_ends;
 
@@ -43,7 +43,7 @@ impl Utf8 {
 
     /// All of it as one row.
     pub fn whole(self) -> StringViewArray {
-        let views = vec![view(&self.0, 0, self.0.len())];
+        let views = vec![view_of_span(&self.0, 0, self.0.len() as u32)];
         self.array(views)
     }
 
@@ -78,7 +78,7 @@ fn line_views(bytes: &[u8]) -> Vec<u128> {
             ends &= ends - 1;
             // The LF of a CRLF lies before the next line's start.
             if end >= start {
-                views.push(view(bytes, start, end - start));
+                views.push(view_of_span(bytes, start as u32, end as u32));
                 start = next_line(bytes, end);
             }
         }
@@ -87,7 +87,7 @@ fn line_views(bytes: &[u8]) -> Vec<u128> {
     groups.iter().enumerate().for_each(|(index, group)| add_lines(index * 64, line_end_bits(group)));
     add_lines(groups.len() * 64, portable_line_end_bits(rest));
     if start < bytes.len() {
-        views.push(view(bytes, start, bytes.len() - start));
+        views.push(view_of_span(bytes, start as u32, bytes.len() as u32));
     }
     views
 }
@@ -107,19 +107,6 @@ pub fn line_offsets(lines: &StringViewArray) -> impl Iterator<Item = u64> + '_ {
 #[inline]
 fn next_line(bytes: &[u8], end: usize) -> usize {
     end + 1 + usize::from(bytes.get(end..end + 2) == Some(b"\r\n"))
-}
-
-#[inline]
-fn view(bytes: &[u8], start: usize, length: usize) -> u128 {
-    let Some(front) = bytes[start..].first_chunk::<16>() else {
-        return arrow::array::make_view(&bytes[start..start + length], 0, start as u32);
-    };
-    let front = u128::from_le_bytes(*front);
-    let rest = match length {
-        ..=INLINE => front & ((1 << (8 * length)) - 1),
-        _ => u128::from(front as u32) | (start as u128) << 64,
-    };
-    rest << 32 | length as u128
 }
 
 /// One bit for each CR or LF.

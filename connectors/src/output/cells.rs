@@ -175,7 +175,7 @@ impl Cells {
                 _ => quoting::put_json_string(text.value(row), out),
             },
             Values::Int(values) => scalars::put_int(values[row], out),
-            Values::Float(values) => scalars::put_float(values[row], self.json, out),
+            Values::Float(values) => scalars::put_double(values[row], self.json, out),
             _ => self.put_rarer(row, out),
         }
     }

@@ -14,6 +14,9 @@ use crate::{Codec, Format};
 /// The text that is gathered for one compressed member. Smaller ones would pack worse.
 const MEMBER_BYTES: usize = 1 << 20;
 
+/// About twice as quick as level 6, for files that are a little larger.
+const GZIP_LEVEL: flate2::Compression = flate2::Compression::new(3);
+
 /// The most that is reserved on a guess, as one long row says little of the next batch.
 const MOST_RESERVED: usize = 4 << 20;
 
@@ -155,8 +158,9 @@ pub(super) fn pack(text: Vec<u8>, codec: Option<Codec>) -> Result<Vec<u8>> {
     }
     let packed = match codec {
         None => Ok(text),
-        Some(Codec::Gzip) => fed(flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default()), &text)
-            .and_then(|encoder| encoder.finish()),
+        Some(Codec::Gzip) => {
+            fed(flate2::write::GzEncoder::new(Vec::new(), GZIP_LEVEL), &text).and_then(|encoder| encoder.finish())
+        }
         Some(Codec::Bzip2) => fed(bzip2::write::BzEncoder::new(Vec::new(), bzip2::Compression::default()), &text)
             .and_then(|encoder| encoder.finish()),
         Some(Codec::Deflate) => crate::zlib::pack(&text),

@@ -45,6 +45,22 @@ pub(super) fn put_float<F: ryu::Float + Into<f64>>(value: F, json: bool, out: &m
     out.extend_from_slice(text.as_bytes());
 }
 
+/// As [`put_float`], but quicker for the usual numbers, which have a few decimal places.
+#[inline]
+pub(super) fn put_double(value: f64, json: bool, out: &mut Vec<u8>) {
+    const MILLION: u64 = 1_000_000;
+    let millionths = (value.abs() * MILLION as f64 + 0.5) as i64 as u64;
+    // No two decimals of up to 15 digits are the same float, so one that reads back the same is the shortest.
+    if !(100..100_000_000 * MILLION).contains(&millionths) || millionths as i64 as f64 / MILLION as f64 != value.abs() {
+        return put_float(value, json, out);
+    }
+    put_prefix([b'-'], usize::from(value < 0.0), out);
+    put_int((millionths / MILLION) as i64, out);
+    let places = eight_digits(millionths % MILLION) >> 16;
+    let count = (8 - places.leading_zeros() as usize / 8).max(1);
+    put_prefix(((places | 0x3030_3030_3030) << 8 | u64::from(b'.')).to_le_bytes(), 1 + count, out);
+}
+
 pub(super) fn put_decimal(value: i128, scale: usize, out: &mut Vec<u8>) {
     if value < 0 {
         out.push(b'-');
@@ -176,5 +192,17 @@ mod tests {
         assert_eq!(text(|out| put_float(2.0_f64, false, out)), "2.0");
         assert_eq!(text(|out| put_float(0.1_f32, true, out)), "0.1");
         assert_eq!(text(|out| put_float(f64::NEG_INFINITY, true, out)), "\"-Infinity\"");
+    }
+
+    #[test]
+    fn the_quick_way_spells_floats_as_the_general_one_does() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let decimal = |_| (random.i64(..) >> random.u32(10..64)) as f64 / 10_f64.powi(random.i32(0..9));
+        for value in (0..50_000).map(decimal).chain([-0.0, 1e-4, 9.9e-5, 1e8, f64::NAN, f64::INFINITY, 0.1 + 0.2]) {
+            let (mut quick, mut general) = (Vec::new(), Vec::new());
+            put_double(value, true, &mut quick);
+            put_float(value, true, &mut general);
+            assert_eq!(quick, general, "{value}");
+        }
     }
 }

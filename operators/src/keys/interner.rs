@@ -30,8 +30,11 @@ const OFFSET: u128 = 0xffff_ffff << 96;
 const MAX_KEYS: usize = 1 << 27;
 const MAX_ARENA: usize = 1 << 31;
 
-/// Up to this many slots stay in cache, and so are kept sparse, for fewer collisions.
-const SPARSE_SLOTS: usize = 1 << 16;
+/// Up to this many slots, the keys stay in cache.
+const CACHED_SLOTS: usize = 1 << 16;
+/// A table is made this sparse, for fewer collisions, once it has had a search for each slot that this takes.
+const SPARSE_SLOTS_PER_KEY: usize = 16;
+const MAX_SPARSE_SLOTS: usize = 1 << 17;
 /// From this many slots, a collision costs less than the memory that would avoid it.
 const DENSE_SLOTS: usize = 1 << 21;
 
@@ -62,13 +65,14 @@ pub struct Interner {
     /// Seeded anew for each table, since sockets bring hostile keys.
     hasher: RandomState,
     seed: u128,
+    searches: usize,
 }
 
 impl Interner {
     pub fn new() -> Interner {
         let hasher = RandomState::default();
         let seed = u128::from(hasher.hash_one(0)) << 64 | u128::from(hasher.hash_one(1));
-        Interner { slots: vec![EMPTY; 64], keys: Vec::new(), arena: Vec::new(), hasher, seed }
+        Interner { slots: vec![EMPTY; 128], keys: Vec::new(), arena: Vec::new(), hasher, seed, searches: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -86,6 +90,11 @@ impl Interner {
     /// Writes the number of each key to `numbers`.
     pub fn intern(&mut self, keys: Views<'_>, numbers: &mut [u32]) {
         let nulls = keys.nulls.filter(|nulls| nulls.null_count() > 0);
+        self.searches = self.searches.saturating_add(numbers.len());
+        let sparse = (self.len() * SPARSE_SLOTS_PER_KEY).next_power_of_two().min(MAX_SPARSE_SLOTS);
+        if sparse > self.slots.len() && self.searches > sparse {
+            self.refill(sparse);
+        }
         let mut hashes = NO_HASHES;
         for (index, (views, numbers)) in keys.views.chunks(STRIDE).zip(numbers.chunks_mut(STRIDE)).enumerate() {
             let nulls = nulls.map(|nulls| nulls.slice(index * STRIDE, views.len()));
@@ -116,7 +125,7 @@ impl Interner {
     /// Starts to load what a search for these rows needs next: later slots, and the bytes of a long key.
     #[inline(always)]
     fn fetch(&self, rows: &Rows, block: usize, hashes: &Hashes) {
-        if self.slots.len() < SPARSE_SLOTS {
+        if self.len() < CACHED_SLOTS / 4 {
             return;
         }
         rows.for_each_in(block, |row| {
@@ -178,28 +187,27 @@ impl Interner {
         let slot = key | u128::from(number) << 4;
         self.slots[index] = slot;
         self.keys.push(slot);
-        let eighths = match self.slots.len() {
-            ..SPARSE_SLOTS => 1,
-            SPARSE_SLOTS..DENSE_SLOTS => 4,
-            _ => 5,
-        };
+        let eighths = if self.slots.len() < DENSE_SLOTS { 4 } else { 5 };
         if self.keys.len() > self.slots.len() / 8 * eighths {
             self.grow();
         }
         number
     }
 
-    /// A small table is refilled from its keys. In a large one they move in the order of their slots, so that memory is
-    /// read and written in order too. Either way, those that came early keep their first choice of slot, and they tend
-    /// to be the frequent ones.
+    /// Makes `slots` slots. Keys that came early get their first choice, and they tend to be the frequent ones.
+    fn refill(&mut self, slots: usize) {
+        self.slots = vec![EMPTY; slots];
+        let keys = std::mem::take(&mut self.keys);
+        keys.chunks(STRIDE).for_each(|keys| self.place(keys));
+        self.keys = keys;
+    }
+
+    /// In a large table, keys move in the order of their slots, so memory is read and written in order too, and those
+    /// that had their first choice keep it.
     #[cold]
     fn grow(&mut self) {
-        if self.slots.len() < SPARSE_SLOTS {
-            self.slots = vec![EMPTY; self.slots.len() * 4];
-            let keys = std::mem::take(&mut self.keys);
-            keys.chunks(STRIDE).for_each(|keys| self.place(keys));
-            self.keys = keys;
-            return;
+        if self.slots.len() < CACHED_SLOTS {
+            return self.refill(CACHED_SLOTS.min(self.slots.len() * 4));
         }
         let (larger, mut keys) = (large_table(self.slots.len() * 2, EMPTY), [0; STRIDE]);
         for slots in std::mem::replace(&mut self.slots, larger).chunks(STRIDE) {

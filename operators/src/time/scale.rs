@@ -8,7 +8,7 @@ use arrow::compute::kernels::cast_utils::string_to_datetime;
 use arrow::datatypes::{DataType, Float64Type, Int64Type, TimeUnit};
 use chrono::{DateTime, FixedOffset, Offset, TimeZone, Utc};
 use chrono_tz::Tz;
-use millrun_engine::{Error, Result, TEXT, all_within, vectorized};
+use millrun_engine::{Error, Result, TEXT, all_within, mapped};
 
 use super::{DAY, SECOND};
 
@@ -111,9 +111,8 @@ impl TimeScale {
 fn scaled(counts: &[i64], unit: TimeUnit) -> Vec<i64> {
     // Clamping, unlike a check for overflow, is done in vectors.
     let times = |factor: i64| {
-        let (limit, mut times) = (i64::MAX / factor, counts.to_vec());
-        vectorized(|| times.iter_mut().for_each(|time| *time = (*time).max(-limit).min(limit) * factor));
-        times
+        let limit = i64::MAX / factor;
+        mapped(counts, move |count| count.max(-limit).min(limit) * factor)
     };
     match unit {
         TimeUnit::Second => times(SECOND),

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, ListArray, RecordBatch, StructArray, new_null_array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, ListArray, RecordBatch, StringArray, StringViewArray, StructArray, new_null_array,
+};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DECIMAL256_MAX_PRECISION, Field, FieldRef, Schema, SchemaRef};
 use arrow::error::ArrowError;
-use millrun_engine::{Error, TEXT, make_batch, same_name};
+use millrun_engine::{Error, TEXT, make_batch, same_name, views_of_spans};
 
 /// `schema` without its encodings and metadata. Any column may be null, since another file may lack it.
 pub(super) fn plain_schema(schema: &Schema) -> Schema {
@@ -125,6 +127,7 @@ pub(crate) fn conform(column: &ArrayRef, target: &DataType) -> Result<ArrayRef, 
     };
     match (column.data_type(), target) {
         (own, _) if own == target => Ok(column.clone()),
+        (Utf8, Utf8View) => Ok(Arc::new(as_views(column.as_string()))),
         (Struct(own), Struct(fields)) => {
             let column = column.as_struct();
             let children = fields.iter().map(|field| match find(own, field.name()) {
@@ -143,6 +146,14 @@ pub(crate) fn conform(column: &ArrayRef, target: &DataType) -> Result<ArrayRef, 
         }
         _ => cast(column, target),
     }
+}
+
+/// Arrow's cast branches on the length of each value.
+fn as_views(texts: &StringArray) -> StringViewArray {
+    let spans = Vec::from_iter(texts.value_offsets().windows(2).map(|pair| [pair[0] as u32, pair[1] as u32]));
+    let (views, buffers) = (views_of_spans(texts.values(), &spans), vec![texts.values().clone()]);
+    // SAFETY: each view is of a value of `texts`, in its only buffer.
+    unsafe { StringViewArray::new_unchecked(views.into(), buffers.into(), texts.nulls().cloned()) }
 }
 
 #[cfg(test)]
@@ -171,5 +182,14 @@ mod tests {
         ] {
             assert_eq!((widen(&a, &b), widen(&b, &a)), (wide.clone(), wide), "{a} and {b}");
         }
+    }
+
+    #[test]
+    fn text_becomes_the_views_that_a_cast_gives() {
+        let texts = StringArray::from_iter((0..40).map(|length| (length % 7 > 0).then(|| "é".repeat(length / 2))));
+        let texts: ArrayRef = Arc::new(texts.slice(2, 37));
+        let views = conform(&texts, &TEXT).unwrap();
+        views.to_data().validate_full().unwrap();
+        assert_eq!(&views, &arrow::compute::cast(&texts, &TEXT).unwrap());
     }
 }

@@ -81,12 +81,13 @@ impl Splitter {
             (self.firsts, self.null_rows) = self.judge_rows(bytes, table);
         }
         for &(position, slot) in &self.wanted {
-            let (cells, starts) = (&mut table.columns[slot], starts.get(position..).unwrap_or_default());
-            let cell = move |first: usize| Cell { start: starts[first], end: starts[first + 1] - 1 };
+            let (cells, ends) = (&mut table.columns[slot], starts.get(1..).unwrap_or_default());
             if regular {
-                cells.extend((0..table.records.len()).map(move |row| cell(row * width)));
+                let rows = starts.chunks_exact(width).zip(ends.chunks_exact(width));
+                cells.extend(rows.map(move |(starts, ends)| Cell { start: starts[position], end: ends[position] - 1 }));
             } else {
-                cells.extend(self.firsts.iter().map(|&first| cell(first as usize)));
+                let fields = self.firsts.iter().map(|&first| first as usize + position);
+                cells.extend(fields.map(|field| Cell { start: starts[field], end: ends[field] - 1 }));
             }
             if position + 1 == width && self.index.returns {
                 // The CR of a CRLF is no part of the last field.

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use memchr::{memchr, memmem};
 use millrun_engine::{Error, Result};
 
 use super::Sheet;
@@ -43,16 +44,22 @@ pub fn sniff(tabs: bool, name: &str, head: &[u8], extent: Head, options: &Option
     let guess = match options.delimiter.or(announced) {
         Some(delimiter) => guess(&delimiter),
         None => {
-            let usual = guess(if tabs {
-                &b'\t'
+            let usual = if tabs {
+                b'\t'
             } else if options.decimal_comma {
-                &b';'
+                b';'
             } else {
-                &b','
-            });
-            let plausible = |other: &Guess| other.width > 1 && (!tabs || (usual.width == 1 && other.header == 0));
-            let best = DELIMITERS.iter().rev().map(guess).filter(plausible).max_by_key(Guess::merit);
-            best.filter(|best| options.columns.is_none() || best.agreeing() > 0).unwrap_or(usual)
+                b','
+            };
+            let tried = DELIMITERS.iter().rev().filter(|&&other| other == usual || memchr(other, head).is_some());
+            let mut guesses: Vec<Guess> = tried.map(guess).collect();
+            let usual = guesses.iter().position(|guess| guess.dialect.delimiter == usual).unwrap_or(0);
+            let is_plausible =
+                |other: &Guess| other.width > 1 && (!tabs || (guesses[usual].width == 1 && other.header == 0));
+            let best =
+                (0..guesses.len()).filter(|&at| is_plausible(&guesses[at])).max_by_key(|&at| guesses[at].merit());
+            let best = best.filter(|&best| options.columns.is_none() || guesses[best].agreeing() > 0);
+            guesses.swap_remove(best.unwrap_or(usual))
         }
     };
     if !whole && !guess.is_decided(options, extent) {
@@ -122,9 +129,7 @@ impl Row {
             row.fields.push(unquote(escape_bytes(field).trim_start()).trim().to_string());
             row.next = bytes.len().min(end + 1);
             if bytes.get(end) != Some(&dialect.delimiter) || row.fields.len() > MOST_COLUMNS {
-                let text = &bytes[start..row.end];
-                row.padded &=
-                    text.windows(2).any(|pair| pair == [dialect.delimiter, b' '] || pair == [b' ', dialect.delimiter]);
+                row.padded = row.padded && has_padding(&bytes[start..row.end], dialect.delimiter);
                 return row;
             }
         }
@@ -149,6 +154,10 @@ impl Row {
         let is_year = |field: &str| field.parse().is_ok_and(|year: u16| (1800..2200).contains(&year));
         self.fields.iter().all(|field| !is_typed(field) || (self.after_blank && is_year(field)))
     }
+}
+
+fn has_padding(text: &[u8], delimiter: u8) -> bool {
+    [[delimiter, b' '], [b' ', delimiter]].iter().any(|pair| memmem::find(text, pair).is_some())
 }
 
 fn rows(bytes: &[u8], mut start: usize, dialect: Dialect) -> impl Iterator<Item = Row> {
@@ -187,9 +196,11 @@ struct Guess {
 impl Guess {
     fn new(head: &[u8], start: usize, whole: bool, delimiter: u8, options: &Options) -> Guess {
         // Padding is allowed for at first, and kept if the header shows it.
-        let guess = Guess::with(head, start, whole, Dialect::new(delimiter, delimiter != b' '), options);
-        if guess.rows.get(guess.header).is_some_and(|row| row.padded) {
-            return guess;
+        if has_padding(head, delimiter) {
+            let guess = Guess::with(head, start, whole, Dialect::new(delimiter, delimiter != b' '), options);
+            if guess.rows.get(guess.header).is_some_and(|row| row.padded) {
+                return guess;
+            }
         }
         Guess::with(head, start, whole, Dialect::new(delimiter, false), options)
     }
