@@ -16,15 +16,12 @@ pub const MIN_MEMORY: usize = 32 << 20;
 /// A job uses fewer lanes rather than give each less than this.
 pub(crate) const MIN_PER_LANE: usize = 16 << 20;
 
-/// The memory that the machine or its container allows.
-pub(crate) fn allowed() -> u64 {
+/// Half of what the machine or its container allows.
+pub(crate) fn default_limit() -> usize {
     let mut system = System::new();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
-}
-
-pub(crate) fn default_limit() -> usize {
-    usize::try_from(allowed() / 2).unwrap_or(usize::MAX).max(MIN_MEMORY)
+    let allowed = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
+    usize::try_from(allowed / 2).unwrap_or(usize::MAX).max(MIN_MEMORY)
 }
 
 /// The bytes that one of `links` links may hold.

@@ -56,6 +56,16 @@ impl Block {
         }
     }
 
+    /// Has the system start to read it, so that the disk works while the lanes do.
+    pub fn prefetch(&self) {
+        #[cfg(target_os = "linux")]
+        if let Block::Spilled(Spilled { file, offset, label_len, data_len, .. }) = self {
+            let length = std::num::NonZero::new(u64::from(*label_len) + *data_len as u64);
+            // It is only advice.
+            let _ = rustix::fs::fadvise(&file.file, *offset, length, rustix::fs::Advice::WillNeed);
+        }
+    }
+
     pub fn schema(&self) -> &SchemaRef {
         match self {
             Block::Kept(kept) => kept.1.schema_ref(),
@@ -79,9 +89,6 @@ impl Block {
             Block::Spilled(spilled) => spilled,
         };
         let bytes = self.parquet()?;
-        // Pages that straddle two blocks go with the later one, since a run's blocks are read in order.
-        let (SpillFile { file, context }, length) = (&*spilled.file, bytes.len() as u64);
-        context.done_with(file, spilled.offset.saturating_sub(length)..spilled.offset + length);
         let columns = decode(bytes, &spilled.schema).map_err(parquet_error)?;
         Ok(RecordBatch::try_new(spilled.schema.clone(), columns)?)
     }

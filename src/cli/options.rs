@@ -85,6 +85,12 @@ pub fn with<B, T>(builder: B, flag: Option<T>, method: impl FnOnce(B, T) -> B) -
 }
 
 impl InputOptions {
+    /// Whether any input is remote or live.
+    fn may_wait(&self) -> bool {
+        let is_file = |input: &PathBuf| input != "-" && !input.to_string_lossy().contains("://");
+        self.reading.follow || !self.inputs.iter().all(is_file)
+    }
+
     pub fn input(&self) -> Input {
         let reading = &self.reading;
         let mut input = self.inputs[1..].iter().fold(Input::new(&self.inputs[0]), Input::and);
@@ -192,7 +198,12 @@ pub struct JobOptions {
 impl JobOptions {
     pub fn settings(&self) -> Settings {
         let checkpoint = |folder| with(Checkpoint::new(folder), self.checkpoint_every, Checkpoint::every);
-        Settings { checkpoint: self.checkpoint.as_ref().map(checkpoint), ..self.resources.settings() }
+        let mut settings = Settings { checkpoint: self.checkpoint.as_ref().map(checkpoint), ..self.resources.settings() };
+        // Lanes beyond the cores help only while others wait, and each has tables of its own to fill and merge.
+        if let (Ok(cores), false) = (std::thread::available_parallelism(), self.input.may_wait()) {
+            settings.threads = settings.threads.map(|threads| threads.min(cores.into()));
+        }
+        settings
     }
 
     pub fn output(&self) -> Output {

@@ -111,7 +111,7 @@ impl Reads {
             framing,
             preamble: Preamble::default(),
             block_bytes: block_bytes(words_only, &self.context),
-            context: self.context.clone(),
+            max_record_bytes: self.context.max_record_bytes(),
             keep: self.keep,
             byte_counter: self.context.counter(counter::INPUT_BYTES),
             line_counter: Counter::default(),

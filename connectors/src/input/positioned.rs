@@ -5,8 +5,6 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::Arc;
 
-use millrun_engine::Context;
-
 use crate::s3::Download;
 
 /// An input that is open for reading by position.
@@ -20,18 +18,6 @@ impl Handle {
         match self {
             Handle::File(file) => Ok(file.metadata()?.len()),
             Handle::Object(download) => Ok(download.size()),
-        }
-    }
-
-    /// Says that a reader that goes from front to back has read these `bytes`: see [`Context::done_with`].
-    pub fn passed(&self, bytes: Range<u64>, context: &Context) {
-        // The cache lets go of whole large pages only, and other lanes may still want the blocks just before these.
-        const STEP: u64 = 8 << 20;
-        if let Handle::File(file) = self
-            && bytes.start / STEP < bytes.end / STEP
-        {
-            let step_before = |offset: u64| (offset / STEP).saturating_sub(1) * STEP;
-            context.done_with(file, step_before(bytes.start)..step_before(bytes.end));
         }
     }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use millrun_engine::{Context, Counter, IoContext, Result};
+use millrun_engine::{Counter, IoContext, Result};
 use parking_lot::{Condvar, Mutex};
 
 use super::cut::{Block, Chunk, Cutter, Framing};
@@ -30,7 +30,7 @@ pub(super) struct Scan {
     pub framing: Arc<dyn Framing>,
     pub preamble: Preamble,
     pub block_bytes: usize,
-    pub context: Context,
+    pub max_record_bytes: usize,
     /// Whether a pipe will be read again.
     pub keep: bool,
     pub byte_counter: Counter,
@@ -57,7 +57,7 @@ impl Scan {
     fn cutter(&self, start: u64) -> Cutter {
         let lines_before = self.preamble.lines + self.entry.span.map_or(0, |span| span.lines_before);
         let origin = self.entry.origin(start, 1 + lines_before);
-        Cutter::new(self.framing.clone(), origin, self.context.max_record_bytes())
+        Cutter::new(self.framing.clone(), origin, self.max_record_bytes)
     }
 
     fn piece(&self, chunk: Chunk) -> Result<Piece> {
@@ -156,7 +156,6 @@ impl SharedFile {
         let block =
             Block::fill(length, |buffer| append_at(&self.file, buffer, offset, length).at(&self.scan.entry.name));
         self.scan.byte_counter.add(length);
-        self.file.passed(offset..offset + length as u64, &self.scan.context);
         self.cut_in_turn(block, offset, offset + length as u64)?.map(|chunk| self.scan.piece(chunk)).transpose()
     }
 

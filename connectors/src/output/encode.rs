@@ -1,8 +1,10 @@
 //! The operator of the `encode` stage.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
+use foldhash::fast::FixedState;
 use millrun_engine::{Counter, Error, Operator, Origin, Outbox, Packet, Result, Spelling, Step};
 
 /// Turns rows into the pieces that a sink writes.
@@ -35,6 +37,38 @@ impl Encode for Unchanged {
     fn push(&mut self, packet: Packet, out: &mut Outbox) -> Result<()> {
         out.send(packet);
         Ok(())
+    }
+}
+
+/// Sends the rows of each file to the same one of this many lanes, for an [`EncodeDealt`].
+pub(super) struct Deal(pub usize);
+
+impl Encode for Deal {
+    fn push(&mut self, packet: Packet, out: &mut Outbox) -> Result<()> {
+        let hash = FixedState::default().hash_one(Address::of(&packet));
+        out.send_to(hash as usize % self.0, packet);
+        Ok(())
+    }
+}
+
+/// Encodes rows that have their [`Address`] already.
+pub(super) struct EncodeDealt(pub Box<dyn Encode>);
+
+impl Operator for EncodeDealt {
+    fn push(&mut self, packet: Packet, out: &mut Outbox) -> Result<()> {
+        self.0.push(packet, out)
+    }
+
+    fn watermark(&mut self, _: i64, out: &mut Outbox) -> Result<()> {
+        self.0.flush_at_once(out)
+    }
+
+    fn barrier(&mut self, _: u64, out: &mut Outbox) -> Result<()> {
+        self.0.flush_at_once(out)
+    }
+
+    fn end(&mut self, out: &mut Outbox) -> Result<()> {
+        self.0.flush_at_once(out)
     }
 }
 

@@ -6,7 +6,7 @@ use arrow::datatypes::SchemaRef;
 use millrun_engine::{Context, Error, Graph, Placement, Result, Route, Share, Sink, Stage, StageId, counter};
 
 use super::columnar::{ArrowEncoder, Conformer};
-use super::encode::{self, Encode, EncodeOperator, Unchanged};
+use super::encode::{self, Deal, Encode, EncodeDealt, EncodeOperator, Unchanged};
 use super::folder::{FolderSink, PartFiles};
 use super::frame::Layout;
 use super::lines::LineEncoder;
@@ -79,18 +79,27 @@ impl Output {
 
         let encoder = || -> Box<dyn Encode> {
             let conformer = || Conformer::new(&schema, format, rolls);
-            let encoder: Box<dyn Encode> = match format {
+            match format {
                 Format::Parquet => Box::new(ParquetEncoder::new(conformer(), share.clone())),
                 Format::Arrow => Box::new(ArrowEncoder(conformer())),
                 _ => Box::new(LineEncoder::new(&schema, format, codec, placement != Placement::Detached)),
-            };
-            if keys.is_empty() { encoder } else { Box::new(Partitioner::new(keys.clone(), encoder, share.clone())) }
+            }
         };
-        // Cut by sequence number and again by folder, row groups would be tiny; one encoder can span the numbers.
-        let single = results.ordered && !keys.is_empty() && format.is_columnar();
+        let by_folder = |next| -> Box<dyn Encode> {
+            if keys.is_empty() { next } else { Box::new(Partitioner::new(keys.clone(), next, share.clone())) }
+        };
         let detail =
             codec.map_or(format.name().to_string(), |codec| format!("{}.{}", format.name(), codec.extension()));
-        let (encode, route) = add_encoders(graph, input, &detail, results, single, encoder)?;
+        let (encode, route) = if results.ordered && !keys.is_empty() && format.is_columnar() {
+            // Cut by sequence number and again by folder, row groups would be tiny. So one actor spans the numbers, and
+            // each folder's rows go on to one lane, in order.
+            let lanes = graph.context().lanes();
+            let (folders, _) = add_encoders(graph, input, "folders", results, true, || by_folder(Box::new(Deal(lanes))))?;
+            let stage = Stage::new("encode", detail).after(folders, Route::Shuffle);
+            (graph.operator(stage, |_| Ok(EncodeDealt(encoder())))?, Route::Gather)
+        } else {
+            add_encoders(graph, input, &detail, results, false, || by_folder(encoder()))?
+        };
         let place =
             if self.kind == Kind::Stdout { Device::Stdout.to_string() } else { self.path.display().to_string() };
         graph.sink(Stage::new("sink", place).placed(placement).after(encode, route), sink);

@@ -93,6 +93,7 @@ impl Slicer {
     }
 
     fn note_start(&mut self, run: usize) -> Result<()> {
+        self.runs[run].blocks.get(1).inspect(|block| block.prefetch());
         if let Some(block) = self.runs[run].blocks.front() {
             self.starts.push(Reverse(Fence { key: block.label()?, run }));
         }

@@ -203,12 +203,12 @@ fn matches(block: &[u8; BLOCK], byte: u8) -> u64 {
 /// Writes `base` plus the position of each set bit. Going by fours, past the last bit, spares most branches.
 #[inline(always)]
 fn flatten(mut bits: u64, base: u32, out: &mut [u32; BLOCK]) {
-    for four in out.as_chunks_mut::<4>().0 {
+    for (index, four) in out.as_chunks_mut::<4>().0.iter_mut().enumerate() {
         for offset in four {
             *offset = base + bits.trailing_zeros();
             bits &= bits.wrapping_sub(1);
         }
-        if bits == 0 {
+        if index > 0 && bits == 0 {
             break;
         }
     }
