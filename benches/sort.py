@@ -1,6 +1,5 @@
 """Sorting 100-byte records within a memory limit: lines beside GNU sort, and Parquet to Parquet beside DuckDB."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,9 @@ from numpy.typing import NDArray
 
 from benches import answers, groupby, tables
 from benches.harness import Bench, Case, Dataset
-from benches.measure import CORES, Arguments, Command, Measurement, Trial, run_timed
+from benches.measure import CORES, Command
 from benches.peers import DuckDB
-from benches.report import Result, Target, peak_under, speedup
+from benches.report import Target, peak_under, speedup
 
 RECORDS = 10_000_000
 RECORD_BYTES = 100
@@ -62,38 +61,11 @@ def run(bench: Bench) -> None:
     bench.run(Case("group-by q10", table, millrun, peers, answers.groups(len(query.keys)), targets(1.5, TIGHT_MIB)))
 
 
-@dataclass(frozen=True)
-class DiskToDisk:
-    """A command whose input starts out of the page cache, and whose time ends when its output is on the disk."""
-
-    name: str
-    arguments: Arguments
-    source: Path
-    variant: str = ""
-
-    def measure(self, trial: Trial) -> Measurement:
-        return trial.best(self.run_once)
-
-    def run_once(self) -> Measurement:
-        os.sync()
-        with self.source.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return run_timed(["sh", "-c", '"$@" && sync', "sh", *self.arguments])
-
-
 def run_10gb(bench: Bench) -> None:
-    """Ten times the data in the same memory. Needs 30 GB of disk, and keeps none of it.
-
-    Only the smaller job could stay in the page cache, so neither is left to.
-    """
-
-    def race(gigabytes: int) -> Result | None:
-        count = bench.scaled(gigabytes * RECORDS)
-        lines = Dataset(bench.temp / f"{gigabytes}.txt", lambda path: write_lines(path, RANDOM, count))
-        ours, peer = (DiskToDisk(own.name, own.arguments, lines.path) for own in line_sorts(bench, lines, TIGHT_MIB))
-        return bench.run(Case(f"lines {gigabytes} GB", lines, ours, [peer], answers.digest, targets(2, TIGHT_MIB)))
-
-    small, large = race(1), race(10)
+    """Ten times the data in the same memory. Needs 30 GB of disk, and keeps none of it."""
+    small = bench.run(lines_case(bench, "1 GB", RANDOM, TIGHT_MIB, 2))
+    lines = Dataset(bench.temp / "large.txt", lambda path: write_lines(path, RANDOM, bench.scaled(10 * RECORDS)))
+    large = bench.run(sort_lines(bench, "lines 10 GB", lines, TIGHT_MIB, 2))
     if small and small.millrun and large and large.millrun:
         slower = large.millrun.seconds / small.millrun.seconds
         larger = large.millrun.peak_mib / small.millrun.peak_mib
@@ -103,14 +75,14 @@ def run_10gb(bench: Bench) -> None:
 
 def lines_case(bench: Bench, name: str, shape: Shape, limit_mib: int, times: float) -> Case:
     lines = Dataset(bench.data / f"sort-{shape.name}.txt", lambda path: write_lines(path, shape, bench.scaled(RECORDS)))
-    millrun, peer = line_sorts(bench, lines, limit_mib)
-    return Case(f"lines {name}", lines, millrun, [peer], answers.digest, targets(times, limit_mib))
+    return sort_lines(bench, f"lines {name}", lines, limit_mib, times)
 
 
-def line_sorts(bench: Bench, lines: Dataset, limit_mib: int) -> tuple[Command, Command]:
+def sort_lines(bench: Bench, name: str, lines: Dataset, limit_mib: int, times: float) -> Case:
     output = bench.output / "sorted.txt"
     millrun = bench.millrun("sort", lines.path, *limit_flags(bench, limit_mib), "-o", output)
-    return millrun, Command("GNU sort", [*gnu_sort(bench, limit_mib), "-o", output, lines.path])
+    peer = Command("GNU sort", [*gnu_sort(bench, limit_mib), "-o", output, lines.path])
+    return Case(name, lines, millrun, [peer], answers.digest, targets(times, limit_mib))
 
 
 def parquet_case(bench: Bench, name: str, shape: Shape, limit_mib: int, times: float) -> Case:

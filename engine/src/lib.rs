@@ -3,7 +3,6 @@
 //! A job is a [`Graph`] of stages. Each stage runs as one actix actor per lane, or as a single actor, and hosts a
 //! [`Source`], an [`Operator`] or a [`Sink`]. The engine knows no format and no aggregate.
 
-mod cache;
 mod checkpoint;
 mod columns;
 mod context;

@@ -198,7 +198,8 @@ pub struct JobOptions {
 impl JobOptions {
     pub fn settings(&self) -> Settings {
         let checkpoint = |folder| with(Checkpoint::new(folder), self.checkpoint_every, Checkpoint::every);
-        let mut settings = Settings { checkpoint: self.checkpoint.as_ref().map(checkpoint), ..self.resources.settings() };
+        let mut settings =
+            Settings { checkpoint: self.checkpoint.as_ref().map(checkpoint), ..self.resources.settings() };
         // Lanes beyond the cores help only while others wait, and each has tables of its own to fill and merge.
         if let (Ok(cores), false) = (std::thread::available_parallelism(), self.input.may_wait()) {
             settings.threads = settings.threads.map(|threads| threads.min(cores.into()));

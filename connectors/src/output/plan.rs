@@ -94,7 +94,8 @@ impl Output {
             // Cut by sequence number and again by folder, row groups would be tiny. So one actor spans the numbers, and
             // each folder's rows go on to one lane, in order.
             let lanes = graph.context().lanes();
-            let (folders, _) = add_encoders(graph, input, "folders", results, true, || by_folder(Box::new(Deal(lanes))))?;
+            let (folders, _) =
+                add_encoders(graph, input, "folders", results, true, || by_folder(Box::new(Deal(lanes))))?;
             let stage = Stage::new("encode", detail).after(folders, Route::Shuffle);
             (graph.operator(stage, |_| Ok(EncodeDealt(encoder())))?, Route::Gather)
         } else {

@@ -26,7 +26,7 @@ use crate::Format;
 
 /// The most rows in a batch, and the most bytes, if memory allows.
 const BATCH_ROWS: usize = 8 << 10;
-const BATCH_BYTES: usize = 16 << 20;
+const BATCH_BYTES: usize = 4 << 20;
 
 /// A file of up to this size is opened and read by one lane.
 const SMALL_FILE_BYTES: u64 = 256 << 10;
