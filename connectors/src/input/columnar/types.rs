@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, ListArray, RecordBatch, GenericStringArray, OffsetSizeTrait, StringViewArray, StructArray, new_null_array,
+    Array, ArrayRef, AsArray, GenericStringArray, ListArray, OffsetSizeTrait, RecordBatch, StringViewArray,
+    StructArray, new_null_array,
 };
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType::{self, *};
@@ -153,7 +154,9 @@ pub(crate) fn conform(column: &ArrayRef, target: &DataType) -> Result<ArrayRef, 
 
 /// Arrow's cast branches on the length of each value. `texts` has under 2 GiB.
 fn as_views<O: OffsetSizeTrait>(texts: &GenericStringArray<O>) -> StringViewArray {
-    let spans = Vec::from_iter(texts.value_offsets().windows(2).map(|pair| [pair[0].as_usize() as u32, pair[1].as_usize() as u32]));
+    let spans = Vec::from_iter(
+        texts.value_offsets().windows(2).map(|pair| [pair[0].as_usize() as u32, pair[1].as_usize() as u32]),
+    );
     let (views, buffers) = (views_of_spans(texts.values(), &spans), vec![texts.values().clone()]);
     // SAFETY: each view is of a value of `texts`, in its only buffer.
     unsafe { StringViewArray::new_unchecked(views.into(), buffers.into(), texts.nulls().cloned()) }
@@ -189,7 +192,9 @@ mod tests {
 
     #[test]
     fn text_becomes_the_views_that_a_cast_gives() {
-        let texts = GenericStringArray::<i64>::from_iter((0..40).map(|length| (length % 7 > 0).then(|| "é".repeat(length / 2))));
+        let texts = GenericStringArray::<i64>::from_iter(
+            (0..40).map(|length| (length % 7 > 0).then(|| "é".repeat(length / 2))),
+        );
         let texts: ArrayRef = Arc::new(texts.slice(2, 37));
         let views = conform(&texts, &TEXT).unwrap();
         views.to_data().validate_full().unwrap();
