@@ -52,6 +52,11 @@ impl Grid {
         self.size
     }
 
+    /// Whether each pane is a whole window, and each window one pane.
+    pub(super) fn is_tumbling(&self) -> bool {
+        self.size == self.slide
+    }
+
     fn place(&self, local: i64) -> i64 {
         self.zone.map_or(local, |zone| from_local(zone, local))
     }

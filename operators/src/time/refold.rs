@@ -106,6 +106,12 @@ impl Refold {
         Ok(Some(Refold { scope, keys, sieve, to_sieve, to_fold: to_fold.into_iter(), folder, results: None }))
     }
 
+    /// The firing of a `table` whose groups are already those of the windows that are due.
+    pub fn of_windows(table: Table, scope: Scope, budget: usize, context: &Context) -> Refold {
+        let (keys, folder) = (table.fold().keys, Folder::new(table, Share::fixed(budget), context));
+        Refold { scope, keys, sieve: None, to_sieve: Vec::new(), to_fold: Default::default(), folder, results: None }
+    }
+
     pub fn scope(&self) -> &Scope {
         &self.scope
     }

@@ -113,11 +113,17 @@ impl WindowReducer {
         let (started, grid, grace) = (Instant::now(), self.grid, self.grace.unwrap_or(0));
         let expired = |watermark: i64| grid.first(watermark.saturating_sub(grace));
         let due = grid.first(self.watermark)..grid.first(watermark);
-        if self.earliest.is_some_and(|pane| grid.windows(pane..=pane).start < due.end) {
+        // The one firing of a bounded input need not fold again what is already by window.
+        let is_only_firing = self.grace.is_none() && (self.watermark, watermark) == (i64::MIN, i64::MAX);
+        let is_folded = is_only_firing && grid.is_tumbling() && self.shelf.items().is_empty();
+        if !is_folded && self.earliest.is_some_and(|pane| grid.windows(pane..=pane).start < due.end) {
             self.shelve(2 * due.end)?;
         }
         let scope = Scope { grid: Some(grid), revisable: expired(self.watermark)..due.start, due };
-        let firing = Refold::new(self.table.fold(), scope, self.shelf.items(), self.budget(), &self.context)?;
+        let firing = match is_folded {
+            true => Some(Refold::of_windows(self.table.take()?, scope, self.budget(), &self.context)),
+            false => Refold::new(self.table.fold(), scope, self.shelf.items(), self.budget(), &self.context)?,
+        };
         self.firing = firing.map(|firing| (firing, state));
         self.watermark = watermark;
         let (expired, open) = (expired(watermark), grid.first(watermark));
