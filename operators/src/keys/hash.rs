@@ -1,6 +1,8 @@
 //! The hash that partitions rows. For scalar types it is the same in every process and release.
 
-use arrow::array::{Array, ArrayRef};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Int32Type};
 use millrun_engine::{INLINE, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -20,6 +22,17 @@ fn mix(a: u64, b: u64) -> u64 {
 pub fn hash_rows(columns: &[ArrayRef], rows: usize, seed: u64) -> Result<Vec<u64>> {
     let mut hashes = vec![seed ^ ODD; rows];
     for column in columns {
+        if let Some(coded) = column.as_dictionary_opt::<Int32Type>()
+            && let (values, codes) = (coded.values(), coded.keys().values())
+            && matches!(values.data_type(), DataType::Utf8 | DataType::Utf8View)
+            && values.len() < rows
+            && values.null_count() == 0
+        {
+            let bytes = to_bytes(&cast(values, &DataType::Utf8View)?, None)?;
+            let words = Vec::from_iter((0..bytes.len()).map(|code| word_of(&bytes, code)));
+            add(&mut hashes, column, |row| words[codes[row] as usize]);
+            continue;
+        }
         let column = canonical(column)?;
         match Form::of(column.data_type())? {
             Form::Words { width } => {
@@ -28,16 +41,20 @@ pub fn hash_rows(columns: &[ArrayRef], rows: usize, seed: u64) -> Result<Vec<u64
             }
             Form::Bytes(converter) => {
                 let bytes = to_bytes(&column, converter.as_ref())?;
-                let views = bytes.views();
-                add(&mut hashes, &column, |row| match views[row] {
-                    view if view as u32 as usize <= INLINE => mix(view as u64 ^ NULL, ODD) ^ (view >> 64) as u64,
-                    _ => xxh3_64(bytes.value(row)),
-                });
+                add(&mut hashes, &column, |row| word_of(&bytes, row));
             }
         }
     }
     hashes.iter_mut().for_each(|hash| *hash = mix(*hash, ODD));
     Ok(hashes)
+}
+
+#[inline(always)]
+fn word_of(bytes: &BinaryViewArray, row: usize) -> u64 {
+    match bytes.views()[row] {
+        view if view as u32 as usize <= INLINE => mix(view as u64 ^ NULL, ODD) ^ (view >> 64) as u64,
+        _ => xxh3_64(bytes.value(row)),
+    }
 }
 
 fn add(hashes: &mut [u64], column: &ArrayRef, value: impl Fn(usize) -> u64) {
