@@ -11,8 +11,8 @@ use super::slots::Slots;
 use crate::cpu::prefetch;
 
 /// A slot is fetched this many rows before it is needed, and its set twice as many.
-const AHEAD: usize = 12;
-const FIRST_SLOTS: usize = 4;
+const AHEAD: usize = 16;
+const FIRST_SLOTS: usize = 8;
 /// Below this many slots, growing costs more than spare room does.
 const FEW_SLOTS: usize = 64;
 

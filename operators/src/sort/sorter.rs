@@ -13,11 +13,15 @@ use super::keys::{Cutoff, KeyEncoder, Keyed};
 use super::merge::{Cursor, Run, Slicer};
 use super::sorted::Sorted;
 use super::{SortPlan, Trim};
+use crate::BATCH_ROWS;
 use crate::batch::{conform, data_bytes, rows_within, widest};
 use crate::spill::{Block, Spiller};
 
 /// Larger runs would sort more slowly, for little gain in the merge.
 const MAX_RUN_BYTES: usize = 64 << 20;
+/// The first runs are small enough to sort in cache, and later ones grow with the input, so that they stay few.
+const FIRST_RUN_BYTES: usize = 8 << 20;
+const RUNS_PER_DOUBLING: usize = 16;
 /// With a limit, early runs set a cut-off that spares the sorting of most later rows.
 const MIN_LIMITED_RUN_BYTES: usize = 2 << 20;
 /// Each block has a Parquet footer, whose cost grows with the columns.
@@ -39,6 +43,7 @@ pub struct Sorter {
     buffer_bytes: usize,
     payload_bytes: usize,
     buffer_rows: usize,
+    sealed_bytes: usize,
     kept_bytes: usize,
     runs: BTreeMap<usize, Vec<Run>>,
     /// No row past this key can be within the limit.
@@ -59,6 +64,7 @@ impl Sorter {
             buffer_bytes: 0,
             payload_bytes: 0,
             buffer_rows: 0,
+            sealed_bytes: 0,
             kept_bytes: 0,
             runs: BTreeMap::new(),
             cutoff: None,
@@ -109,7 +115,10 @@ impl Sorter {
         self.payload_bytes += data_bytes(&keyed.batch) + keyed.key_bytes();
         self.buffer_rows += batch.num_rows();
         self.buffer.push(Arc::new(keyed));
-        let has_enough = |limit: usize| self.buffer_rows / 2 >= limit && self.buffer_bytes >= MIN_LIMITED_RUN_BYTES;
+        let has_enough = |limit: usize| match self.cutoff {
+            Some(_) if limit <= BATCH_ROWS => self.buffer_rows > surplus(limit),
+            _ => self.buffer_rows / 2 >= limit && self.buffer_bytes >= MIN_LIMITED_RUN_BYTES,
+        };
         if self.buffer_bytes.max(self.payload_bytes) >= self.run_bytes() || self.plan.limit.is_some_and(has_enough) {
             self.seal(self.run_bytes())?;
         }
@@ -117,7 +126,7 @@ impl Sorter {
     }
 
     fn run_bytes(&self) -> usize {
-        (self.share.bytes() / 4 * 3).min(MAX_RUN_BYTES)
+        (self.share.bytes() / 4 * 3).min((self.sealed_bytes / RUNS_PER_DOUBLING).clamp(FIRST_RUN_BYTES, MAX_RUN_BYTES))
     }
 
     fn block_bytes(&self) -> usize {
@@ -127,6 +136,7 @@ impl Sorter {
     /// Makes runs of the buffer. They stay in memory if that leaves `spare` bytes.
     fn seal(&mut self, spare: usize) -> Result<()> {
         let (bytes, rows) = (std::mem::take(&mut self.payload_bytes), std::mem::take(&mut self.buffer_rows));
+        self.sealed_bytes += bytes;
         let row_bytes = bytes.div_ceil(rows.max(1));
         let copied = row_bytes * rows.min(self.plan.limit.unwrap_or(rows));
         let keep = self.kept_bytes + copied + std::mem::take(&mut self.buffer_bytes).max(spare) <= self.share.bytes();
@@ -141,7 +151,8 @@ impl Sorter {
             }
         }
         let held = |runs: &Vec<Run>| runs.iter().map(|run| run.rows).sum::<usize>();
-        if self.plan.limit.is_some_and(|limit| self.runs.get(&0).map_or(0, held) / 2 > limit) {
+        if self.plan.limit.is_some_and(|limit| self.runs.get(&0).map_or(0, held).saturating_sub(limit) > surplus(limit))
+        {
             let runs = self.runs.remove(&0).unwrap_or_default();
             let run = self.merge(runs, keep)?;
             self.kept_bytes = if keep { run.bytes } else { 0 };
@@ -239,6 +250,11 @@ impl Sorter {
         let runs = self.take_runs(1)?.remove(&0).unwrap_or_default();
         Ok(Cursor::new(self.slicer(runs)?, self.plan.shown))
     }
+}
+
+/// How many rows may gather beyond a `limit` before they are merged, which tightens the cut-off.
+fn surplus(limit: usize) -> usize {
+    if limit <= BATCH_ROWS { limit / 4 } else { limit }
 }
 
 /// The size of a run's first block, from 1 to `rows`, spread evenly over all runs. Blocks of runs with like keys would
