@@ -7,6 +7,8 @@ use millrun_engine::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+const USUAL_FRAME_BYTES: u64 = 16 << 20;
+
 /// The keys of frames that are not blocks. That of a block is the task that it is for.
 pub(super) mod key {
     /// Nothing more follows.
@@ -38,8 +40,12 @@ pub(super) fn read_frame(from: &mut impl Read) -> io::Result<(i32, Vec<u8>)> {
     let (mut key, mut length) = ([0; 4], [0; 8]);
     from.read_exact(&mut key)?;
     from.read_exact(&mut length)?;
-    let mut payload = vec![0; u64::from_le_bytes(length) as usize];
-    from.read_exact(&mut payload)?;
+    // Past the usual size, room is made only as bytes come, since the length may be damaged.
+    let length = u64::from_le_bytes(length);
+    let mut payload = Vec::with_capacity(length.min(USUAL_FRAME_BYTES) as usize);
+    if from.take(length).read_to_end(&mut payload)? as u64 != length {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
     Ok((i32::from_le_bytes(key), payload))
 }
 

@@ -11,11 +11,10 @@ use parquet::basic::{Compression, Encoding, Type};
 use parquet::column::page::{Page, PageReader};
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::reader::ChunkReader;
-use parquet::file::serialized_reader::SerializedPageReader;
 
 use super::hybrid::Hybrid;
 use super::values::{Numbers, Strings, Values};
-use super::{cut_off, miscounted, snappy};
+use super::{cut_off, miscounted, pages, snappy};
 use crate::{Outcome, SLICE_ROWS};
 
 /// One column of a row group.
@@ -87,9 +86,8 @@ impl Pages {
     fn open(file: &(impl ChunkReader + Clone + 'static), chunk: &ColumnChunkMetaData) -> Outcome<Pages> {
         let is_snappy = chunk.compression() == Compression::SNAPPY;
         let stored = is_snappy.then(|| chunk.clone().into_builder().set_compression(Compression::UNCOMPRESSED).build());
-        let (stored, rows) = (stored.transpose()?, usize::try_from(chunk.num_values())?);
-        let reader = SerializedPageReader::new(Arc::new(file.clone()), stored.as_ref().unwrap_or(chunk), rows, None)?;
-        Ok(Pages { reader: Box::new(reader), nullable: chunk.column_descr().max_def_level() > 0, is_snappy })
+        let reader = pages::open(file, stored.transpose()?.as_ref().unwrap_or(chunk))?;
+        Ok(Pages { reader, nullable: chunk.column_descr().max_def_level() > 0, is_snappy })
     }
 
     fn unpacked(&self, data: Bytes) -> Outcome<Bytes> {
@@ -177,8 +175,10 @@ impl<V: Values> Flat<V> {
         if self.dictionary.is_some() {
             return Err("a column has two dictionaries".into());
         }
-        let dictionary = self.dictionary.insert(Vec::new());
-        self.values.read(&mut page, count, dictionary)?;
+        // Entries are kept only once they are known to be sound.
+        let mut dictionary = Vec::new();
+        self.values.read(&mut page, count, &mut dictionary)?;
+        self.dictionary = Some(dictionary);
         self.values.keep();
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 mod flat;
 mod hybrid;
+mod pages;
 mod snappy;
 mod values;
 
@@ -11,8 +12,8 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Field, Schema};
 use millrun_engine::BoxError;
-use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader, RowSelection};
+use parquet::arrow::{ProjectionMask, parquet_to_arrow_field_levels};
 use parquet::file::reader::ChunkReader;
 
 use crate::Outcome;
@@ -50,12 +51,13 @@ impl RowGroupReader {
             decoders.push((field.name().clone(), flat));
         }
         let others = (!others.is_empty()).then(|| {
-            let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer.clone())
-                .with_row_groups(vec![index])
-                .with_projection(ProjectionMask::roots(stored, others))
-                .with_batch_size(batch_rows);
-            let is_whole = rows.len() as i64 == group.num_rows();
-            if is_whole { builder } else { builder.with_offset(rows.start).with_limit(rows.len()) }.build()
+            let mask = ProjectionMask::roots(stored, others);
+            let levels = parquet_to_arrow_field_levels(stored, mask, Some(footer.schema().fields()))?;
+            let is_part = rows.len() as i64 != group.num_rows();
+            let selection =
+                is_part.then(|| RowSelection::from_consecutive_ranges([rows.clone()].into_iter(), rows.end));
+            let pages = pages::Group { file: &file, footer: footer.metadata(), index };
+            ParquetRecordBatchReader::try_new_with_row_groups(&levels, &pages, batch_rows, selection)
         });
         Ok(RowGroupReader { columns: decoders, others: others.transpose()?, rows_left: rows.len(), batch_rows })
     }
@@ -83,7 +85,8 @@ impl Iterator for RowGroupReader {
     fn next(&mut self) -> Option<Self::Item> {
         let rows = self.rows_left.min(self.batch_rows);
         self.rows_left -= rows;
-        (rows > 0).then(|| self.read(rows))
+        // After an error, the columns are out of step.
+        (rows > 0).then(|| self.read(rows).inspect_err(|_| self.rows_left = 0))
     }
 }
 

@@ -1,0 +1,220 @@
+//! A column's pages, with the sizes that they claim checked before any decoder makes room for them.
+
+use std::io::{Chain, Cursor, Read};
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use parquet::arrow::arrow_reader::RowGroups;
+use parquet::basic::Encoding;
+use parquet::column::page::{Page, PageIterator, PageMetadata, PageReader};
+use parquet::errors::{ParquetError, Result};
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMetaData};
+use parquet::file::reader::{ChunkReader, Length};
+use parquet::file::serialized_reader::SerializedPageReader;
+
+/// Some writers understate a column's size, so a page of up to this many bytes is believed in any case.
+const HARMLESS_BYTES: u64 = 16 << 20;
+
+/// A page's header starts with its type and then its unpacked size, each after this tag.
+const NEXT_I32: u8 = 0x15;
+const HEADER_START_BYTES: usize = 8;
+
+pub(super) fn open(
+    file: &(impl ChunkReader + Clone + 'static),
+    chunk: &ColumnChunkMetaData,
+) -> Result<Box<dyn PageReader>> {
+    let (values, column) = (usize::try_from(chunk.num_values())?, chunk.column_descr());
+    let most_bytes = u64::try_from(chunk.uncompressed_size()).unwrap_or(0).max(HARMLESS_BYTES);
+    let pages = SerializedPageReader::new(Arc::new(Headers { file: file.clone(), most_bytes }), chunk, values, None)?;
+    let levels = [column.max_rep_level(), column.max_def_level()];
+    Ok(Box::new(Checked { pages, values, levels }))
+}
+
+fn overstated(what: &str) -> ParquetError {
+    ParquetError::General(format!("a page claims more {what} than it can hold"))
+}
+
+fn varint(bytes: &mut &[u8]) -> Option<u64> {
+    let (number, rest) = super::varint(bytes)?;
+    *bytes = rest;
+    Some(number)
+}
+
+/// A file from which only the headers of pages are read as streams.
+struct Headers<F> {
+    file: F,
+    most_bytes: u64,
+}
+
+impl<F: ChunkReader> Length for Headers<F> {
+    fn len(&self) -> u64 {
+        self.file.len()
+    }
+}
+
+impl<F: ChunkReader> ChunkReader for Headers<F> {
+    type T = Chain<Cursor<[u8; HEADER_START_BYTES]>, F::T>;
+
+    fn get_read(&self, offset: u64) -> Result<Self::T> {
+        let (mut rest, mut start) = (self.file.get_read(offset)?, [0; HEADER_START_BYTES]);
+        rest.read_exact(&mut start)?;
+        match &start {
+            [NEXT_I32, _, NEXT_I32, size @ ..]
+                if varint(&mut &size[..]).is_none_or(|size| size / 2 > self.most_bytes) =>
+            {
+                Err(overstated("bytes"))
+            }
+            _ => Ok(Read::chain(Cursor::new(start), rest)),
+        }
+    }
+
+    fn get_bytes(&self, offset: u64, length: usize) -> Result<Bytes> {
+        self.file.get_bytes(offset, length)
+    }
+}
+
+struct Checked<P> {
+    pages: P,
+    /// The values of the whole column.
+    values: usize,
+    /// The highest repetition level, and the highest definition level.
+    levels: [i16; 2],
+}
+
+impl<P> Checked<P> {
+    fn is_plausible(&self, page: &Page) -> bool {
+        let count = u64::from(page.num_values());
+        let lists = match page.encoding() {
+            // An entry takes a bit at the least.
+            _ if page.is_dictionary_page() => return count / 8 <= page.buffer().len() as u64,
+            Encoding::DELTA_LENGTH_BYTE_ARRAY => 1,
+            Encoding::DELTA_BYTE_ARRAY => 2,
+            _ => 0,
+        };
+        let has_them = |(repetitions, mut values): (&[u8], &[u8])| {
+            // The decoder would skip rows without end if these ran out.
+            let width = u64::from(i16::BITS - self.levels[0].leading_zeros());
+            (width == 0 || count_levels(repetitions, width) >= count)
+                && (values.is_empty() || (0..lists).all(|_| skip_deltas(&mut values, count).is_some()))
+        };
+        count <= self.values as u64 && self.split(page).is_none_or(has_them)
+    }
+
+    /// A page's repetition levels and its values. The decoder deals with levels that are cut off or of the old kind.
+    fn split<'a>(&self, page: &'a Page) -> Option<(&'a [u8], &'a [u8])> {
+        let mut rest = &page.buffer()[..];
+        let mut take = |most: i16, length: Option<u32>, encoding: Encoding| {
+            let stored = |rest: &mut &[u8]| rest.try_get_u32_le().ok().filter(|_| encoding == Encoding::RLE);
+            let length = length.or((most == 0).then_some(0)).or_else(|| stored(&mut rest))?;
+            rest.split_off(..length as usize)
+        };
+        let [(repetitions, first), (definitions, second)] = match *page {
+            Page::DataPage { rep_level_encoding, def_level_encoding, .. } => {
+                [(None, rep_level_encoding), (None, def_level_encoding)]
+            }
+            Page::DataPageV2 { rep_levels_byte_len, def_levels_byte_len, .. } => {
+                [(Some(rep_levels_byte_len), Encoding::RLE), (Some(def_levels_byte_len), Encoding::RLE)]
+            }
+            Page::DictionaryPage { .. } => return None,
+        };
+        let repetitions = take(self.levels[0], repetitions, first)?;
+        take(self.levels[1], definitions, second)?;
+        Some((repetitions, rest))
+    }
+}
+
+/// How many levels of `width` bits these runs hold.
+fn count_levels(mut runs: &[u8], width: u64) -> u64 {
+    let mut count = 0;
+    while let Some(header @ 2..0x1_0000_0000) = varint(&mut runs) {
+        let (length, left) = (header >> 1, runs.len() as u64);
+        let (levels, bytes) = match header & 1 {
+            0 => (if left < width.div_ceil(8) { 0 } else { length }, width.div_ceil(8)),
+            _ => ((8 * length).min(8 * left / width), length * width),
+        };
+        count += levels;
+        runs = &runs[bytes.min(left) as usize..];
+    }
+    count
+}
+
+/// Passes over a delta-encoded list, unless it is cut off or claims more than `most` numbers.
+fn skip_deltas(bytes: &mut &[u8], most: u64) -> Option<()> {
+    let [per_block, parts, count, _first] = [varint(bytes)?, varint(bytes)?, varint(bytes)?, varint(bytes)?];
+    let (per_part, mut left) = (per_block.checked_div(parts).filter(|_| count <= most)?, count.saturating_sub(1));
+    while left > 0 {
+        varint(bytes)?;
+        for &width in bytes.split_off(..parts as usize)? {
+            let packed = if left > 0 { (per_part / 8).saturating_mul(width.into()) } else { 0 };
+            bytes.split_off(..packed as usize)?;
+            left = left.saturating_sub(per_part);
+        }
+    }
+    Some(())
+}
+
+impl<P: PageReader> PageReader for Checked<P> {
+    fn get_next_page(&mut self) -> Result<Option<Page>> {
+        match self.pages.get_next_page()? {
+            Some(page) if !self.is_plausible(&page) => Err(overstated("values")),
+            page => Ok(page),
+        }
+    }
+
+    fn peek_next_page(&mut self) -> Result<Option<PageMetadata>> {
+        self.pages.peek_next_page()
+    }
+
+    fn skip_next_page(&mut self) -> Result<()> {
+        self.pages.skip_next_page()
+    }
+
+    fn at_record_boundary(&mut self) -> Result<bool> {
+        self.pages.at_record_boundary()
+    }
+}
+
+impl<P: PageReader> Iterator for Checked<P> {
+    type Item = Result<Page>;
+
+    fn next(&mut self) -> Option<Result<Page>> {
+        self.get_next_page().transpose()
+    }
+}
+
+/// The row group at `index`, through which the `parquet` crate's decoders get checked pages too.
+pub(super) struct Group<'a, F> {
+    pub file: &'a F,
+    pub footer: &'a ParquetMetaData,
+    pub index: usize,
+}
+
+impl<F: ChunkReader + Clone + 'static> RowGroups for Group<'_, F> {
+    fn num_rows(&self) -> usize {
+        self.footer.row_group(self.index).num_rows() as usize
+    }
+
+    fn column_chunks(&self, leaf: usize) -> Result<Box<dyn PageIterator>> {
+        Ok(Box::new(OneChunk(Some(open(self.file, self.footer.row_group(self.index).column(leaf))?))))
+    }
+
+    fn row_groups(&self) -> Box<dyn Iterator<Item = &RowGroupMetaData> + '_> {
+        Box::new(std::iter::once(self.footer.row_group(self.index)))
+    }
+
+    fn metadata(&self) -> &ParquetMetaData {
+        self.footer
+    }
+}
+
+struct OneChunk(Option<Box<dyn PageReader>>);
+
+impl PageIterator for OneChunk {}
+
+impl Iterator for OneChunk {
+    type Item = Result<Box<dyn PageReader>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.0.take().map(Ok)
+    }
+}
