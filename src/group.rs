@@ -16,7 +16,7 @@ use millrun_operators::time::{Presentation, WINDOW_STATE};
 use crate::plan::{Flow, Plan, Planner, Wants};
 use crate::query::{Query, QueryText};
 use crate::records::Typed;
-use crate::time::{Reduce, Timing, carried};
+use crate::time::{Reduce, Timing, carried, keys};
 use crate::{Aggregator, Pipeline, Window, sort};
 
 /// The weights of their claims on memory.
@@ -128,9 +128,12 @@ impl Grouping {
         let mut project = Project::new([query.row_items(), times].concat());
         let rows = project.schema(&flow.schema)?;
         let plain = flow.plain && flow.schema.fields().first().is_some_and(|field| field.name() == "word");
-        let flow = match rows.fields() == flow.schema.fields() {
+        let (keys, on_stream) = (fold.input.fields()[..fold.keys].to_vec(), flow.stream.is_some());
+        let held = if on_stream && keys.iter().any(|key| key.data_type().is_numeric()) { keys } else { Vec::new() };
+        let flow = match rows.fields() == flow.schema.fields() && held.is_empty() {
             true => flow,
-            false => planner.compute(flow, "keys and arguments", rows, move |batch| project.apply(batch))?,
+            false => planner
+                .compute(flow, "keys and arguments", rows, move |batch| keys::hold(project.apply(batch)?, &held))?,
         };
         let Some(reduce) = reduce else {
             let flow = plan_fold(Flow { plain, ..flow }, &fold, true, planner)?;
@@ -162,14 +165,15 @@ impl Grouping {
         let mut columns: Vec<Named> = keys.chain(query.outputs.iter().cloned()).chain(state).collect();
         let (shown, key) = (columns.len(), query.bounds.len()..query.bounds.len() + query.keys.len());
         let mut order: Vec<SortKey> = Vec::new();
-        for key in &query.order {
+        let is_sorted = !query.order.is_empty() || self.limit.is_some();
+        for key in keys::order_by_value(query, &flow.schema, is_sorted)? {
             let column = columns.iter().position(|named| named.expr == key.expr).unwrap_or_else(|| {
                 columns.push(Named { expr: key.expr.clone(), name: format!("\0{}", columns.len()), aliased: true });
                 columns.len() - 1
             });
             order.push((column, key.options));
         }
-        let (ranked, is_sorted) = (order.len(), !order.is_empty() || self.limit.is_some());
+        let ranked = order.len();
         // With the keys to break ties, a limit keeps the same groups in every run.
         for key in 0..key.end.max(1) {
             if !order.iter().any(|(column, _)| *column == key) {

@@ -22,7 +22,9 @@ pub(crate) fn plan(input: &Input, wants: Wants, planner: &mut Planner) -> Result
     planner.inputs_met += 1;
 
     *demand = narrow(&wants, dataset.format());
-    keep_codes(demand, &wants);
+    if !is_stream {
+        keep_codes(demand, &wants);
+    }
     planner.cluster.iter_mut().for_each(|cluster| cluster.reads(input, demand));
     // A later step may have to name a row, or set it aside whole. A line is its own record.
     demand.records |= (is_stream || dataset.rejects().sets_aside()) && !dataset.is_plain_text();

@@ -117,6 +117,8 @@ pub struct Demand {
     pub ordered: bool,
     /// Whether to add a last column, [`Demand::RECORD`], to rows from a text format.
     pub records: bool,
+    /// Whether the input is a stream, where a key can't change its type, and so is [text](Spelling::Key).
+    pub is_stream: bool,
 }
 
 impl Demand {
@@ -157,6 +159,8 @@ pub enum Spelling {
     Scalar,
     /// Text that is one JSON value, as it stood in the input.
     Json,
+    /// A stream's key that began with numbers or booleans. Each of those has one spelling; anything else is text.
+    Key,
     /// The typed twin of an earlier column: there for expressions, and not to be written.
     Twin,
 }
@@ -168,6 +172,7 @@ impl Spelling {
         match self {
             Spelling::Scalar => "scalar",
             Spelling::Json => "json",
+            Spelling::Key => "key",
             Spelling::Twin => "twin",
         }
     }
@@ -180,6 +185,6 @@ impl Spelling {
     /// The mark on `field`, if it has one.
     pub fn of(field: &Field) -> Option<Spelling> {
         let name = field.metadata().get(Self::KEY)?;
-        [Spelling::Scalar, Spelling::Json, Spelling::Twin].into_iter().find(|mark| mark.name() == name)
+        [Spelling::Scalar, Spelling::Json, Spelling::Key, Spelling::Twin].into_iter().find(|mark| mark.name() == name)
     }
 }

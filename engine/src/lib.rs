@@ -46,3 +46,6 @@ pub use operator::{Operator, Sink, Source, Step};
 pub use outbox::Outbox;
 pub use packet::{Origin, Packet};
 pub use spans::{view_of_span, views_of_spans};
+
+/// How deeply a user's regular expression may nest. Its compiler recurses, and deeper ones can overflow a thread's stack.
+pub const REGEX_NESTING: u32 = 64;

@@ -35,6 +35,9 @@ pub struct Reading {
     /// The names of the columns, for input without a header row
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     columns: Option<Vec<String>>,
+    /// Take the first row for the header even if it looks like data
+    #[arg(long, conflicts_with = "columns")]
+    header: bool,
     /// Column types, such as 'id:text,amount:decimal' [default: inferred]
     #[arg(long)]
     types: Option<String>,
@@ -103,6 +106,7 @@ impl InputOptions {
         input = with(input, reading.pattern.clone(), Input::pattern);
         input = with(input, reading.bad_rows.clone(), Input::bad_rows);
         input = reading.null.iter().fold(input, Input::null);
+        input = if reading.header { input.header() } else { input };
         input = if reading.reconnect { input.reconnect() } else { input };
         input = if reading.follow { input.follow() } else { input };
         input = input.begin(if reading.from == Place::End { Begin::End } else { Begin::Start });

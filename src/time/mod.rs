@@ -7,6 +7,7 @@ mod aside;
 pub(crate) mod carried;
 mod embed;
 mod event;
+pub(crate) mod keys;
 mod reduce;
 mod window;
 

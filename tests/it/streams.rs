@@ -210,3 +210,26 @@ fn what_a_stream_can_not_do_is_refused_with_the_reason() {
     let plan = scratch.ok(&format!("millrun aggregate listen://{nobody} {SECONDS} --agg 'count(*)' --explain"));
     assert!(plan.contains("timekeeper"));
 }
+
+#[test]
+fn keys_that_are_numbers_group_and_sort_as_in_a_file() {
+    let scratch = Scratch::new(&[]);
+    // The last rows come after those that settle the types.
+    let job = |first: &str, last: &str, flags: &str| {
+        let rows = format!("(echo k,v; yes {first},0 | head -n 100000 || true; printf '%s,1\\n' {last})");
+        format!("{rows} > in.csv; millrun aggregate - < in.csv --every 1h {flags}")
+    };
+    let sums = "--by k --agg 'sum(v) as s' --order-by k";
+    scratch.prints(&[
+        (&job("9", "10 9.0 9.50 9.5 09 x", sums), "k,s|09,1|9,1|9.5,2|10,1|x,1"),
+        (&job("0.50", "1 1.0 1e0 -0.0", sums), "k,s|0.0,1|0.5,0|1.0,3"),
+        (&job("1.10", "1.1", &format!("{sums} --types k:text")), "k,s|1.1,1|1.10,0"),
+        (&job("true", "TRUE", sums), "k,s|true,1"),
+        (&job("8", "10 9", "--by k --agg 'sum(v) as s' --order-by 's desc' --limit 1"), "k,s|9,1"),
+        (&job("9", "09", &format!("{sums} --output-format jsonl")), r#"{"k":"09","s":1}|{"k":9,"s":0}"#),
+        (&job("1", "9 9.5 9.0", "--by k --agg 'sum(k) as s' --where 'k > 1' --order-by k"), "k,s|9,18.0|9.5,9.5"),
+        (&job("1", "1.5 2.5", "--by 'floor(k) as f' --agg 'sum(v) as s' --order-by f"), "f,s|1.0,1|2.0,1"),
+    ]);
+    let ran = scratch.run(&job("1", "1.0 1.25", "--by 'k * 2 as d' --agg 'sum(v) as s'"));
+    assert!(ran.stdout == "d,s\n2,1\n" && ran.stderr.contains("can't take 2.5"), "{ran:?}");
+}

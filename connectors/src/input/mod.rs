@@ -72,6 +72,7 @@ pub struct Input {
     encoding: Option<String>,
     delimiter: Option<u8>,
     columns: Option<Vec<String>>,
+    has_header: bool,
     types: Option<String>,
     decimal_comma: bool,
     nulls: Vec<String>,
@@ -154,6 +155,11 @@ impl Input {
         Input { columns: Some(names.into_iter().map(Into::into).collect()), ..self }
     }
 
+    /// Takes the first row of a CSV file for its header even if it looks like data, as `1,5,10` above numbers does.
+    pub fn header(self) -> Input {
+        Input { has_header: true, ..self }
+    }
+
     /// The types of some columns, as in `a:int,b:text`.
     pub fn types(self, types: &str) -> Input {
         Input { types: Some(types.into()), ..self }
@@ -231,6 +237,7 @@ impl Input {
     fn options(&self) -> Result<Options> {
         let mut options = Options::default();
         (options.decimal_comma, options.nulls) = (self.decimal_comma, self.nulls.clone());
+        options.has_header = self.has_header;
         self.delimiter.iter().try_for_each(|&byte| options.set_delimiter(&char::from(byte).to_string()))?;
         self.columns.iter().try_for_each(|names| options.set_columns(&names.join(",")))?;
         self.types.iter().try_for_each(|types| options.set_types(types))?;

@@ -13,14 +13,19 @@ use super::columnar::Columnar;
 use super::entry::Entry;
 use super::feed::{Feed, Waiters};
 use super::plan::Content;
+use super::positioned::append_at;
 use crate::Format;
-use crate::records::{Evidence, Head, Layout, Options};
+use crate::records::{Evidence, Head, Layout, Options, has_totals_label};
 
 /// The most text that types are inferred from, in one file and in all.
 const FILE_SAMPLE_BYTES: usize = 256 << 10;
 const TOTAL_SAMPLE_BYTES: usize = 4 << 20;
 
 const PIECE_BYTES: usize = 64 << 10;
+
+/// A file of up to this size is read whole if its last row, sought in this tail, is labelled as a total.
+const MOST_SUMMED_BYTES: u64 = 32 << 20;
+const TAIL_BYTES: usize = 2 << 10;
 
 /// How long a job that can't start again waits for a pipe to fill its sample.
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -101,6 +106,12 @@ impl Sampler<'_> {
     fn sample_text(&self, entry: &Arc<Entry>, share: usize) -> Result<Sample> {
         let mut front = Front::new(entry, self.demand.misfit != Misfit::Restart)?;
         let mut wanted = share.max(PIECE_BYTES);
+        if let Some(size) = entry.size().filter(|size| (wanted as u64..MOST_SUMMED_BYTES).contains(size))
+            && may_end_in_totals(entry, size)?
+        {
+            // Only the whole file can show that the last row is the sum of the others.
+            wanted = 2 * size as usize;
+        }
         loop {
             let extent = front.extend(wanted, self.context)?;
             let head = &front.bytes[..];
@@ -109,6 +120,7 @@ impl Sampler<'_> {
             }
             let is_limit = head.len() > self.context.max_record_bytes();
             if let Some(layout) = Layout::sniff(entry.format, &entry.name, head, extent, self.options)? {
+                layout.check_has_header(self.demand.columns.iter().map(|(name, _)| name))?;
                 let body = &head[layout.body_start()..];
                 let length = match extent {
                     _ if share == 0 => 0,
@@ -129,6 +141,15 @@ impl Sampler<'_> {
             wanted = wanted.max(2 * head.len()).min(self.context.max_record_bytes() + 1);
         }
     }
+}
+
+fn may_end_in_totals(entry: &Entry, size: u64) -> Result<bool> {
+    if !matches!(entry.format, Format::Csv | Format::Tsv) || entry.codec.is_some() || entry.object().is_some() {
+        return Ok(false);
+    }
+    let mut tail = Vec::new();
+    append_at(&*entry.open()?, &mut tail, size - TAIL_BYTES as u64, TAIL_BYTES).at(&entry.name)?;
+    Ok(has_totals_label(&tail))
 }
 
 enum Supply {

@@ -71,6 +71,7 @@ impl Judge {
 ///
 /// A column that a header lacks is null. But a header that lacks them all is that of other data, or is no header.
 pub(super) fn check_header(layout: &Layout, expected: &[String]) -> Result<()> {
+    layout.check_has_header(expected.iter())?;
     match (layout.columns(), expected.first()) {
         (Some(header), Some(first)) if !expected.iter().any(|name| layout.may_have(name)) => {
             Err(no_such_column(first, header.iter().map(String::as_str)))

@@ -119,7 +119,7 @@ impl Live {
             Some(schema) => (Columns::Lines { words_only }, schema),
             None => {
                 let misfit = if demand.misfit == Misfit::Restart { Misfit::Widen } else { demand.misfit };
-                let demand = Demand { misfit, ..demand.clone() };
+                let demand = Demand { misfit, is_stream: true, ..demand.clone() };
                 let sample = Sample::new(&demand, options, Judge::new(&rejects, &context), is_public, is_alone);
                 let table = Table::settle(sample.of_files(self.has_files), &reader.station.queue, &context)?;
                 let schema = table.shape.schema();

@@ -71,6 +71,9 @@ impl Cells {
                 match (Spelling::of(field), json) {
                     (Some(Spelling::Json), true) => Values::JsonValue(text.clone().to_binary_view()),
                     (Some(Spelling::Scalar), true) => Values::JsonScalar(text.clone().to_binary_view()),
+                    (Some(Spelling::Key), true) => {
+                        Values::JsonValue(render(array, |row, out| quoting::put_json_key(text.value(row), out))?)
+                    }
                     (Some(Spelling::Json), false) => {
                         let plain = plain_json(text)?;
                         let nulls = plain.nulls().cloned();

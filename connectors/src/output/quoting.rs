@@ -85,6 +85,16 @@ pub(super) fn put_json_scalar(text: &[u8], out: &mut Vec<u8>) {
     }
 }
 
+/// Text as it is if JSON would read a number or a boolean, and otherwise as a string.
+pub(super) fn put_json_key(text: &str, out: &mut Vec<u8>) {
+    let start = out.len();
+    put_json_scalar(text.as_bytes(), out);
+    if out[start..] != *text.as_bytes() {
+        out.truncate(start);
+        put_json_string(text.as_bytes(), out);
+    }
+}
+
 /// Writes `+07.` as `7.0` and the like, and says whether `text` was a number.
 fn put_json_number(text: &[u8], out: &mut Vec<u8>) -> bool {
     fn digits(text: &[u8]) -> (&[u8], &[u8]) {

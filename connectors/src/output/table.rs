@@ -36,7 +36,7 @@ impl Grid {
     pub fn new(schema: &Schema) -> Grid {
         let is_numeric = |field: &Field| match field.data_type() {
             DataType::Dictionary(_, values) => values.is_numeric(),
-            other => other.is_numeric() || Spelling::of(field) == Some(Spelling::Scalar),
+            other => other.is_numeric() || matches!(Spelling::of(field), Some(Spelling::Scalar | Spelling::Key)),
         };
         let fields = schema.fields();
         Grid {

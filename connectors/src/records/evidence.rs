@@ -155,7 +155,11 @@ impl Evidence {
         for (name, _) in &demand.columns {
             let (Some(slot), [whole, named]) = (evidence.names.find(name), roles(demand, name)) else { continue };
             if let Some(role) = named.or(whole.filter(|_| !evidence.names.is_outermost(slot))) {
-                outputs.push(output(slot, role, demand.rest != Rest::Dropped));
+                let used = output(slot, role, demand.rest != Rest::Dropped);
+                // Numbers may yet widen, which a key can't. So it is read apart, and they are its twin.
+                let is_key = demand.is_stream && demand.has_use(name, Usage::Key) && used.may_widen();
+                outputs.extend(is_key.then(|| output(slot, Role::Key, used.twin)));
+                outputs.push(Output { twin: used.twin || is_key, ..used });
             }
         }
         let second_readings: Vec<Output> =
@@ -217,6 +221,11 @@ pub(super) struct Output {
 }
 
 impl Output {
+    fn may_widen(&self) -> bool {
+        let is_whole = matches!(self.column.reading, Reading::Int(_) | Reading::Decimal { places: 0, .. });
+        is_whole && self.column.rule.declared.is_none()
+    }
+
     /// The twins for the uses of this column that its reading does not serve.
     fn second_readings(&self, demand: &Demand) -> [Option<Output>; 2] {
         let Column { name, rule, seen, reading } = &self.column;

@@ -121,6 +121,17 @@ impl Layout {
         self.columns().is_none_or(|header| header.iter().chain(folders).any(|column| same_name(column, name)))
     }
 
+    /// Fails if the header looks like a row of data, unless one of the `names` that the job uses shows it to be none.
+    pub(crate) fn check_has_header<'a>(&self, mut names: impl Iterator<Item = &'a String>) -> Result<()> {
+        let Grammar::Csv(sheet) = &self.grammar else { return Ok(()) };
+        match &sheet.doubt {
+            Some(doubt) if !names.any(|name| sheet.columns.iter().any(|column| same_name(column, name))) => {
+                Err(Error::Data(doubt.clone()))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Whether its records are JSON documents, whose line ends tell nothing about where they start.
     pub(crate) fn has_documents(&self) -> bool {
         matches!(self.grammar, Grammar::Json(json::Framing::Documents))

@@ -29,6 +29,7 @@ mod time;
 mod value;
 mod whole;
 
+pub(crate) use csv::has_totals_label;
 pub use decoder::Decoder;
 pub use evidence::{Evidence, Shape};
 pub use layout::{Head, Layout};

@@ -15,6 +15,8 @@ use super::pattern::Pattern;
 pub struct Options {
     /// Whether numbers are written as `1.234,5`.
     pub decimal_comma: bool,
+    /// Whether the first row is the header even if it looks like data.
+    pub has_header: bool,
     /// The spellings of null, besides an empty field.
     pub nulls: Vec<String>,
     pub(super) delimiter: Option<u8>,

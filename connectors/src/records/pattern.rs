@@ -1,7 +1,7 @@
 //! Lines that a regular expression divides into columns.
 
-use millrun_engine::{Error, Result};
-use regex::bytes::{CaptureLocations, Regex};
+use millrun_engine::{Error, REGEX_NESTING, Result};
+use regex::bytes::{CaptureLocations, Regex, RegexBuilder};
 
 use super::layout::line_end;
 use super::names::distinct;
@@ -18,7 +18,8 @@ pub(super) struct Pattern {
 
 impl Pattern {
     pub fn new(pattern: &str) -> Result<Pattern> {
-        let regex = Regex::new(pattern).map_err(|error| Error::Usage(format!("--pattern is not valid: {error}")))?;
+        let regex = RegexBuilder::new(pattern).nest_limit(REGEX_NESTING).build();
+        let regex = regex.map_err(|error| Error::Usage(format!("--pattern is not valid: {error}")))?;
         let mut groups: Vec<usize> =
             regex.capture_names().enumerate().filter_map(|(group, name)| name.map(|_| group)).collect();
         if groups.is_empty() {

@@ -53,6 +53,14 @@ pub(super) enum Order {
     Unsettled,
 }
 
+/// The type whose spelling a stream's key takes, so that `1` and `1.0` are one key, as they are in a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Like {
+    Bool,
+    Int,
+    Float,
+}
+
 /// How the fields of a column become an array.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Reading {
@@ -64,6 +72,8 @@ pub(super) enum Reading {
     Json,
     /// Text that is a JSON number or boolean.
     Scalar(Mark),
+    /// Text that is grouped by.
+    Key(Like),
     Bool,
     Int(Mark),
     Float(Mark),
@@ -85,7 +95,7 @@ pub(super) enum Reading {
 impl Reading {
     pub fn data_type(&self) -> DataType {
         match self {
-            Reading::Text | Reading::Blank | Reading::Json | Reading::Scalar(_) => TEXT,
+            Reading::Text | Reading::Blank | Reading::Json | Reading::Scalar(_) | Reading::Key(_) => TEXT,
             Reading::Presence | Reading::Bool => DataType::Boolean,
             Reading::Int(_) => DataType::Int64,
             Reading::Float(_) => DataType::Float64,
@@ -104,6 +114,7 @@ impl Reading {
         match self {
             Reading::Json => Spelling::Json.mark(field),
             Reading::Scalar(_) => Spelling::Scalar.mark(field),
+            Reading::Key(_) => Spelling::Key.mark(field),
             _ => field,
         }
     }
@@ -165,7 +176,12 @@ impl Rule {
             }
             (Role::Number | Role::Time | Role::Quantity, ..) => self.number(seen),
             // A key can't change its type in mid-stream, and text takes whatever comes.
-            (Role::Key, ..) if self.misfit == Misfit::Widen => Reading::Text,
+            (Role::Key, ..) if self.misfit == Misfit::Widen => match self.inferred(seen) {
+                Some(Reading::Bool) => Reading::Key(Like::Bool),
+                Some(Reading::Int(Mark::Point)) => Reading::Key(Like::Int),
+                Some(Reading::Float(Mark::Point)) => Reading::Key(Like::Float),
+                _ => Reading::Text,
+            },
             _ => self.around_gaps(seen).or_else(|| self.inferred(seen)).unwrap_or(Reading::Text),
         }
     }
@@ -186,7 +202,7 @@ impl Rule {
     /// Whether no further value can change the reading.
     pub fn is_final(&self, seen: Seen) -> bool {
         match self.reading(seen) {
-            Reading::Presence | Reading::Text | Reading::Json => true,
+            Reading::Presence | Reading::Text | Reading::Json | Reading::Key(_) => true,
             Reading::Float(Mark::Point) if self.is_arithmetic() && seen.has(POINT) => true,
             Reading::Typed(_) | Reading::Date(_) | Reading::Timestamp { .. } => false,
             _ => self.declared.is_some_and(|declared| declared != Declared::Decimal(None)),

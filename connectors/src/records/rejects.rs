@@ -54,7 +54,7 @@ impl Rejects {
     }
 
     /// Rows are only counted, for a trial.
-    pub(crate) fn nowhere(counter: Counter) -> Rejects {
+    pub fn nowhere(counter: Counter) -> Rejects {
         Rejects { target: Target::Nowhere, counter, ..Rejects::default() }
     }
 

@@ -6,7 +6,7 @@ use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, DictionaryArray, U
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Int32Type};
-use millrun_engine::{Result, as_bytes, highest, vectorized};
+use millrun_engine::{Error, Result, as_bytes, highest, vectorized};
 
 use super::interner::{Interner, Views, short_view};
 use super::{Form, canonical, from_bytes, from_words, to_bytes, to_words};
@@ -154,6 +154,11 @@ impl Coder {
             return self.encode_dictionary(codes, numbers);
         }
         let column = canonical(column)?;
+        // Keys are kept as bits and bytes, which `decode` takes to be of this type.
+        let is_bare = matches!(self.form, Form::Bytes(None)) || self.data_type.is_numeric();
+        if is_bare && *column.data_type() != self.data_type {
+            return Err(Error::Data(format!("a key has changed from {} to {}", self.data_type, column.data_type())));
+        }
         match &self.form {
             Form::Words { width } => self.numbering.words(&to_words(&column, *width), column.nulls(), numbers),
             Form::Bytes(converter) => self.numbering.bytes(&to_bytes(&column, converter.as_ref())?, numbers),
@@ -203,7 +208,7 @@ impl Coder {
                 let words = numbers.iter().map(|&number| interner.short_bits(number) as u64).collect();
                 from_words(words, interner.nulls(numbers), &self.data_type, *width)
             }
-            // SAFETY: the interner gives back whole values of this column.
+            // SAFETY: the interner gives back whole values, which `encode` checked to be of this type.
             Form::Bytes(None) => Ok(unsafe { from_bytes(interner.bytes(numbers), &self.data_type) }),
             Form::Bytes(Some(converter)) => {
                 let (bytes, parser) = (interner.bytes(numbers), converter.parser());

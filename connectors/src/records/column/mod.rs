@@ -146,7 +146,7 @@ impl Column {
 
     /// Takes account of `value`. Returns whether that changed the reading, or `None` if it would have to and can't.
     fn admit(&mut self, value: &Value) -> Option<bool> {
-        if self.reading == Reading::Text || self.reading == Reading::Json {
+        if matches!(self.reading, Reading::Text | Reading::Json | Reading::Key(_)) {
             return Some(false);
         }
         let mut seen = self.seen.and(Seen::of(value));
@@ -249,6 +249,7 @@ impl Pass<'_> {
                 Ok(Arc::new(BooleanArray::new(present.clone(), Some(present.into()))))
             }
             Reading::Text => self.text(self.column.rule.composes),
+            Reading::Key(like) => self.keys(like),
             Reading::Blank => self.blank(),
             Reading::Json => self.json(),
             Reading::Scalar(mark) => self.scalars(mark, &name),

@@ -10,8 +10,9 @@ use millrun_engine::{INLINE, vectorized, view_of_span, views_of_spans};
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
 use super::{Chunk, Parsed, Partial, Pass, Stop, parse};
-use crate::records::number::{Short, plain_integer};
-use crate::records::reading::Mark;
+use crate::records::number::{Numeral, Short, plain_integer};
+use crate::records::reading::{Like, Mark};
+use crate::records::seen::{BOOL, CODE, DRESSED, EITHER_POINT, FLOAT, INT, Seen};
 use crate::records::table::Cell;
 use crate::records::value::{Kind, Syntax, Value, escape_bytes};
 
@@ -58,6 +59,21 @@ fn verbatim(chunk: &Chunk, cell: Cell) -> Option<Cell> {
     (!(cell.is_empty() || (chunk.escapes && rewritten()))).then_some(inner)
 }
 
+/// `value` as a column of the type would be written, unless it would make such a column text.
+fn respell(value: &Value, like: Like) -> Option<String> {
+    let seen = Seen::of(value);
+    if like == Like::Bool {
+        return value.boolean().filter(|_| seen.has(BOOL)).map(|flag| flag.to_string());
+    }
+    let is_plain = seen.only(INT | FLOAT | EITHER_POINT) && !seen.has(CODE | DRESSED);
+    let numeral = Numeral::new(value.trimmed(), '.').filter(|_| is_plain)?;
+    match numeral.scaled(0).and_then(|whole| i64::try_from(whole).ok()) {
+        Some(whole) if like == Like::Int => Some(whole.to_string()),
+        // Adding zero makes -0.0 the same key as 0.0.
+        _ => numeral.float().map(|float| ryu::Buffer::new().format(float + 0.0).into()),
+    }
+}
+
 impl Pass<'_> {
     /// Text, in NFC if it `composes`.
     pub(super) fn text(&mut self, composes: bool) -> Result<ArrayRef, Stop> {
@@ -84,6 +100,27 @@ impl Pass<'_> {
         self.views(begun, quick, |_, Value { text, .. }| {
             Ok(Some(if !composes || is_nfc(text) { Cow::Borrowed(&**text) } else { text.nfc().collect() }))
         })
+    }
+
+    /// Text in NFC, in which each number or boolean has one spelling.
+    pub(super) fn keys(&mut self, like: Like) -> Result<ArrayRef, Stop> {
+        let bytes = self.chunk.bytes;
+        let is_spelled_so = move |&cell: &Cell| {
+            let is_fraction = || Short::new(bytes, cell, b'.').is_some_and(|short| matches!(short.places, 1..=4));
+            match like {
+                Like::Bool => matches!(cell.of(bytes), b"true" | b"false"),
+                Like::Int if plain_integer(bytes, cell).is_some() => true,
+                _ => is_fraction() && !cell.of(bytes).ends_with(b"0"),
+            }
+        };
+        self.views(
+            None,
+            move |cell| Some(cell).filter(is_spelled_so),
+            |_, value| {
+                let is_null = value.kind == Kind::Open && value.trimmed().is_empty();
+                Ok((!is_null).then(|| respell(value, like).unwrap_or_else(|| value.text.nfc().collect()).into()))
+            },
+        )
     }
 
     /// Text, where any value is news.

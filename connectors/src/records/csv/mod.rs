@@ -1,12 +1,14 @@
 //! CSV and TSV.
 
 mod dialect;
+mod headless;
 mod index;
 mod sniff;
 
 use std::sync::Arc;
 
 pub(super) use dialect::unquote;
+pub(crate) use sniff::has_totals_label;
 pub(super) use sniff::sniff;
 
 use super::seen::Facts;
@@ -22,6 +24,8 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 pub(super) struct Sheet {
     pub dialect: Dialect,
     pub columns: Vec<String>,
+    /// The error to give, if the header looks like a row of data and the job names none of its columns.
+    pub doubt: Option<String>,
     /// What the other columns suggest of any column's decimal mark.
     pub habit: Facts,
     /// Whether every field is in quotes, so that `""` is the only way to write null.

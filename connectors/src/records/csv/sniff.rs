@@ -7,13 +7,14 @@ use millrun_engine::{Error, Result};
 
 use super::Sheet;
 use super::dialect::{Dialect, unquote};
+use super::headless::{is_typed, is_year, looks_like_data, seen};
 use crate::input::count_line_ends;
 use crate::records::layout::{Head, line_end};
 use crate::records::names::distinct;
 use crate::records::number::Numeral;
 use crate::records::options::Options;
-use crate::records::seen::{AMONG_COMMAS, COMMA, Facts, IN_DOUBT, NUMBERS, POINT, Seen, TIMES};
-use crate::records::value::{Kind, Value, escape_bytes};
+use crate::records::seen::{AMONG_COMMAS, COMMA, Facts, IN_DOUBT, POINT, Seen};
+use crate::records::value::{escape_bytes, excerpt};
 
 /// The most columns that a file may have.
 const MOST_COLUMNS: usize = 100_000;
@@ -86,7 +87,18 @@ pub fn sniff(tabs: bool, name: &str, head: &[u8], extent: Head, options: &Option
     // A row of text such as `a,b` under the same header may well be data.
     let is_no_data =
         |header: &&Row| guess.typed_beneath(guess.header) || (guess.width > 1 && header.end - header.start > 8);
+    let is_doubtful =
+        |header: &&Row| !options.has_header && looks_like_data(&header.fields, body.iter().map(|row| &row.fields[..]));
+    let doubt = |header: &Row| {
+        format!(
+            "{name}, line {}: '{}' looks like a row of data, not a header; name the columns with --columns a,b,… or, \
+             if it is the header, pass --header",
+            1 + count_line_ends(&head[..header.start]),
+            excerpt(&head[header.start..header.end])
+        )
+    };
     let sheet = Sheet {
+        doubt: header.filter(is_doubtful).map(doubt),
         dialect: guess.dialect,
         columns: options.columns.clone().or(header.map(names)).unwrap_or_default(),
         habit: habit(body, guess.dialect.delimiter),
@@ -151,7 +163,6 @@ impl Row {
 
     /// Whether its fields could be names. Years are names only where a blank line sets the row off.
     fn could_be_header(&self) -> bool {
-        let is_year = |field: &str| field.parse().is_ok_and(|year: u16| (1800..2200).contains(&year));
         self.fields.iter().all(|field| !is_typed(field) || (self.after_blank && is_year(field)))
     }
 }
@@ -173,14 +184,6 @@ fn rows(bytes: &[u8], mut start: usize, dialect: Dialect) -> impl Iterator<Item 
         }
         None
     })
-}
-
-fn seen(field: &str) -> Seen {
-    Seen::of(&Value { text: field.into(), kind: Kind::Open })
-}
-
-fn is_typed(field: &str) -> bool {
-    field.bytes().any(|byte| byte.is_ascii_digit()) && seen(field).has(NUMBERS | TIMES)
 }
 
 /// The first rows as one separator divides them.
@@ -296,13 +299,23 @@ fn habit(body: &[Row], delimiter: u8) -> Facts {
     }
 }
 
+fn is_totals_label(field: &str) -> bool {
+    ["total", "totals", "grand total", "sum"].contains(&field.trim_end_matches(':').to_lowercase().as_str())
+}
+
+/// Whether the last line of `tail` that has any text starts as a row of totals does, whatever its separator.
+pub(crate) fn has_totals_label(tail: &[u8]) -> bool {
+    let last = tail.rsplit(|byte| b"\r\n".contains(byte)).find(|line| line.iter().any(u8::is_ascii_alphanumeric));
+    let first = last.and_then(|line| line.split(|byte| DELIMITERS.contains(byte)).next()).unwrap_or_default();
+    is_totals_label(unquote(String::from_utf8_lossy(first).trim()).trim())
+}
+
 /// The last row of a whole file, if it is labelled as a total and has the sum of a column.
 fn totals(bytes: &[u8], body_start: usize, dialect: Dialect) -> Option<Vec<u8>> {
     let is_filling = |byte: &u8| byte.is_ascii_whitespace() || *byte == b'"' || *byte == dialect.delimiter;
     let last_text = body_start + bytes[body_start..].iter().rposition(|byte| !is_filling(byte))?;
     let last = Row::read(bytes, memchr::memrchr2(b'\n', b'\r', &bytes[..last_text])? + 1, dialect);
-    let label = last.fields[0].trim_end_matches(':').to_lowercase();
-    if !["total", "totals", "grand total", "sum"].contains(&label.as_str()) {
+    if !is_totals_label(&last.fields[0]) {
         return None;
     }
     let number = |field: &String| Numeral::new(field, '.').or_else(|| Numeral::new(field, ','))?.float();

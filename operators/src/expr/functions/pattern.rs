@@ -1,7 +1,7 @@
 //! Regular expressions, each compiled once.
 
 use arrow::datatypes::DataType;
-use millrun_engine::TEXT;
+use millrun_engine::{REGEX_NESTING, TEXT};
 use regex::{Regex, RegexBuilder};
 
 use super::setting;
@@ -40,7 +40,7 @@ fn compile(pattern: &Node, options: &str, whole: bool) -> Outcome<Regex> {
     let source = if options.contains('l') { regex::escape(pattern) } else { ascii_classes(pattern) };
     let mut builder = RegexBuilder::new(&if whole { format!("^(?:{source})$") } else { source });
     builder.case_insensitive(options.rfind('i') > options.rfind('c')).dot_matches_new_line(options.contains('s'));
-    builder.build().map_err(|error| {
+    builder.nest_limit(REGEX_NESTING).build().map_err(|error| {
         let report = error.to_string();
         let cause = report.lines().last().unwrap_or_default().trim_start_matches("error: ");
         format!("'{}' is not a regular expression: {cause}", excerpt(pattern))
