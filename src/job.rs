@@ -48,6 +48,8 @@ impl Job {
 
     pub(crate) fn writing(mut pipeline: Pipeline, output: Output) -> Job {
         Job::new(move |planner| {
+            // A plan that is only shown leaves the checkpoint shut, and so can't tell whose the output is.
+            let output = if planner.may_resume { output.clone().overwrite() } else { output.clone() };
             let output = output.for_job(&planner.context())?;
             let output = planner.cluster.as_ref().map_or(Ok(output.clone()), |cluster| cluster.output(&output))?;
             output.check()?;
@@ -159,7 +161,7 @@ impl<T: Send + 'static> Job<T> {
         let mut planner = Planner::new(&Context::new(&self.settings)?, Vec::new());
         // Else a stream would be waited for, and read.
         planner.context().stop();
-        planner.only_explains = true;
+        (planner.only_explains, planner.may_resume) = (true, self.settings.checkpoint.is_some());
         (self.plan)(&mut planner)?;
         Ok(planner.graph.to_string())
     }
@@ -204,7 +206,13 @@ impl<T: Send + 'static> Job<T> {
         let (mut inputs, mut surveyed) = (Vec::new(), false);
         loop {
             let mut planner = Planner::new(context, inputs);
-            (self.plan)(&mut planner)?;
+            match (self.plan)(&mut planner) {
+                // A stream that is stopped while it waits for its server has read nothing, so nothing is open.
+                Err(Error::Cancelled) if context.is_stopping() && planner.inputs.is_empty() => {
+                    return context.check_cancelled();
+                }
+                planned => planned?,
+            }
             inputs = planner.inputs;
             match planner.cleanups.run_after(planner.graph) {
                 Err(Error::Misfit(_)) if !surveyed => surveyed = true,

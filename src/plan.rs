@@ -124,6 +124,8 @@ pub(crate) struct Planner {
     pub branches: u64,
     /// Whether the plan will be shown and not run, so that it must write nothing.
     pub only_explains: bool,
+    /// Whether such a plan is of a job with checkpoints, whose output may be there from an earlier run.
+    pub may_resume: bool,
     pub cleanups: Cleanups,
     pub ahead: Ahead,
     /// Whether the plan is made only to learn its columns.
@@ -143,6 +145,7 @@ impl Planner {
             inputs_met: 0,
             branches: 0,
             only_explains: false,
+            may_resume: false,
             cleanups: Cleanups::default(),
             ahead: Ahead::default(),
             only_names: false,

@@ -151,7 +151,7 @@ impl Host {
     fn may_take(&self, inlet: usize) -> bool {
         let is_at_end = |inlet: &Inlet| match inlet.queue.front() {
             Some((Message::Batch(packet), _)) => packet.sequence == Packet::LAST,
-            Some((message, _)) => matches!(message, Message::End),
+            Some((message, _)) => matches!(message, Message::End | Message::Barrier(_)),
             None => inlet.ended,
         };
         let is_next = |sequence| match self.next_sequence {

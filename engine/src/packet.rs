@@ -41,7 +41,8 @@ static BYTES: LazyLock<SchemaRef> =
     LazyLock::new(|| Arc::new(Schema::new(vec![Field::new("bytes", DataType::LargeBinary, false)])));
 
 impl Packet {
-    /// The sequence number of rows that an operator gives at its end. An ordered link takes them after all others.
+    /// The sequence number of rows that an operator gives at its end, or at a barrier. An ordered link takes them after
+    /// all others that come before that.
     pub const LAST: u64 = u64::MAX;
 
     /// A packet with no position.

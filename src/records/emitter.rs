@@ -61,6 +61,8 @@ pub struct Emitter<'a, K: Datum, V: Datum> {
     pub(super) part: usize,
     pub(super) input: Option<&'a Packet>,
     pub(super) input_is_lines: bool,
+    /// Set by the `cleanup` of a mapper that defines none.
+    pub(super) lacks_cleanup: bool,
     input_row: usize,
     offsets: OnceCell<Vec<u64>>,
     carry: Option<Carry>,
@@ -101,6 +103,7 @@ impl<'a, K: Datum, V: Datum> Emitter<'a, K, V> {
             part: 0,
             input: None,
             input_is_lines: false,
+            lacks_cleanup: false,
             input_row: 0,
             offsets: OnceCell::new(),
             carry: None,

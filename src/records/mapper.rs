@@ -33,8 +33,12 @@ pub trait Mapper: Clone + Send + 'static {
         out: &mut Emitter<Self::Key, Self::Value>,
     ) -> Result<(), BoxError>;
 
-    /// Runs after the last record.
-    fn cleanup(&mut self, _out: &mut Emitter<Self::Key, Self::Value>) -> Result<(), BoxError> {
+    /// Runs after the last record that this clone gets. It should emit all that is held back.
+    ///
+    /// A checkpoint can't save a mapper's fields. So at each one, a mapper that defines this is cleaned up, and a new
+    /// clone takes its place.
+    fn cleanup(&mut self, out: &mut Emitter<Self::Key, Self::Value>) -> Result<(), BoxError> {
+        out.lacks_cleanup = true;
         Ok(())
     }
 }
@@ -75,6 +79,7 @@ pub(super) fn plan<M: Mapper>(mapper: &M, flow: Flow, is_lines: bool, planner: &
     planner.then(Flow { schema, plain: true, row_groups: false, ..flow }, Stage::new("map", "records"), |_| {
         Ok(MapRecords {
             mapper: mapper.clone(),
+            unused: mapper.clone(),
             context: context.clone(),
             empty: empty.clone(),
             carried: carried.clone(),
@@ -87,6 +92,8 @@ pub(super) fn plan<M: Mapper>(mapper: &M, flow: Flow, is_lines: bool, planner: &
 
 struct MapRecords<M> {
     mapper: M,
+    /// What takes its place after a checkpoint.
+    unused: M,
     context: Context,
     /// No rows of the input, and which of its columns are carried.
     empty: RecordBatch,
@@ -125,6 +132,17 @@ impl<M: Mapper> MapRecords<M> {
         work(&mut self.mapper, &mut emitter, &has_sent)?;
         emitter.flush()
     }
+
+    /// Calls the mapper's `cleanup`, and says whether it has one of its own.
+    fn clean_up(&mut self, out: &mut Outbox) -> Result<bool> {
+        let (last, mut is_own) = (Packet { sequence: Packet::LAST, ..Packet::new(self.empty.clone()) }, false);
+        self.with_emitter(&last, out, |mapper, emitter, _| {
+            mapper.cleanup(emitter)?;
+            is_own = !emitter.lacks_cleanup;
+            Ok(())
+        })?;
+        Ok(is_own)
+    }
 }
 
 impl<M: Mapper> Operator for MapRecords<M> {
@@ -149,8 +167,14 @@ impl<M: Mapper> Operator for MapRecords<M> {
         Ok(Step::More)
     }
 
+    fn barrier(&mut self, _: u64, out: &mut Outbox) -> Result<()> {
+        if self.is_set_up && self.clean_up(out)? {
+            (self.mapper, self.is_set_up) = (self.unused.clone(), false);
+        }
+        Ok(())
+    }
+
     fn end(&mut self, out: &mut Outbox) -> Result<()> {
-        let last = Packet { sequence: Packet::LAST, ..Packet::new(self.empty.clone()) };
-        self.with_emitter(&last, out, |mapper, emitter, _| Ok(mapper.cleanup(emitter)?))
+        self.clean_up(out).map(drop)
     }
 }

@@ -5,10 +5,13 @@ use std::task::{Poll, ready};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use futures::channel::mpsc;
+use futures::channel::{mpsc, oneshot};
+use futures::executor::block_on;
 use futures::{FutureExt, SinkExt, Stream, StreamExt, TryStreamExt};
 use millrun_connectors::records::Rejects;
-use millrun_engine::{BoxError, Context, Error, Outbox, Packet, Result, Settings, Sink, Source, Stage, Step, counter};
+use millrun_engine::{
+    BoxError, Context, Error, Outbox, Packet, Result, Settings, Sink, Snapshot, Source, Stage, Step, counter,
+};
 use millrun_operators::batch::engine_schema;
 
 use super::begin_stream;
@@ -68,7 +71,7 @@ pub struct ResultStream<T> {
     /// `None` once its outcome has been given.
     running: Option<Running>,
     context: Context,
-    batches: mpsc::Receiver<Vec<T>>,
+    batches: mpsc::Receiver<Piece<T>>,
     batch: std::vec::IntoIter<T>,
 }
 
@@ -104,8 +107,11 @@ impl<T> Stream for ResultStream<T> {
             if let Some(item) = self.batch.next() {
                 return Poll::Ready(Some(Ok(item)));
             }
-            let Some(batch) = ready!(self.batches.poll_next_unpin(task)) else { break };
-            self.batch = batch.into_iter();
+            match ready!(self.batches.poll_next_unpin(task)) {
+                Some(Piece::Items(batch)) => self.batch = batch.into_iter(),
+                Some(Piece::Receipt(receipt)) => _ = receipt.send(()),
+                None => break,
+            }
         }
         let Some(running) = &mut self.running else { return Poll::Ready(None) };
         let outcome = ready!(running.poll_unpin(task));
@@ -114,14 +120,27 @@ impl<T> Stream for ResultStream<T> {
     }
 }
 
+enum Piece<T> {
+    Items(Vec<T>),
+    /// To be answered when all before it have been taken, and the next is asked for.
+    Receipt(oneshot::Sender<()>),
+}
+
 struct Forward<T> {
-    sender: mpsc::Sender<Vec<T>>,
+    sender: mpsc::Sender<Piece<T>>,
     convert: fn(&RecordBatch) -> Result<Vec<T>>,
 }
 
 impl<T: Send> Sink for Forward<T> {
     fn write(&mut self, packet: Packet) -> Result<()> {
         let items = (self.convert)(&packet.batch)?;
-        futures::executor::block_on(self.sender.send(items)).map_err(|_| Error::OutputClosed)
+        block_on(self.sender.send(Piece::Items(items))).map_err(|_| Error::OutputClosed)
+    }
+
+    /// Rows that a checkpoint covers never come again, so it waits until they have been dealt with.
+    fn save(&mut self, _: &mut Snapshot) -> Result<()> {
+        let (receipt, answer) = oneshot::channel();
+        block_on(self.sender.send(Piece::Receipt(receipt))).map_err(|_| Error::OutputClosed)?;
+        block_on(answer).map_err(|_| Error::OutputClosed)
     }
 }

@@ -3,7 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use millrun::{Checkpoint, EventTime, Input, Output, Pipeline, Window};
+use futures::executor::block_on_stream;
+use millrun::arrow::array::RecordBatch;
+use millrun::{
+    BoxError, Checkpoint, Emitter, EventTime, Input, Mapper, Output, Pipeline, ResultStream, Settings, Window,
+};
 
 use crate::background::sorted;
 use crate::common::Scratch;
@@ -261,4 +265,69 @@ fn a_users_reducer_gets_the_values_of_earlier_runs_in_their_order() {
         running.wait().unwrap();
     }
     assert_eq!(scratch.ok("cat out/part-* | cut -f3,4"), "a\t135\nb\t2\n");
+}
+
+#[test]
+fn a_job_that_can_be_resumed_can_be_explained() {
+    let scratch = Scratch::new(&[("a.log", "to be\n")]);
+    let job = "wordcount a.log --follow -o out";
+    scratch.catch_up(job);
+    let before = scratch.ok("ls -AR ck out");
+    assert!(scratch.ok(&format!("millrun {job} --checkpoint ck --explain")).contains("sink"));
+    assert_eq!(scratch.ok("ls -AR ck out"), before);
+}
+
+/// Gives its lines only when it is cleaned up.
+#[derive(Clone, Default)]
+struct Hoarder(Vec<String>);
+
+impl Mapper for Hoarder {
+    type Input = String;
+    type Key = String;
+    type Value = i64;
+
+    fn map(&mut self, line: &str, _: &mut Emitter<String, i64>) -> Result<(), BoxError> {
+        self.0.push(line.into());
+        Ok(())
+    }
+
+    fn cleanup(&mut self, out: &mut Emitter<String, i64>) -> Result<(), BoxError> {
+        self.0.iter().for_each(|line| out.emit(line, 1_i64));
+        Ok(())
+    }
+}
+
+#[test]
+fn what_a_mapper_holds_back_is_not_lost_at_a_checkpoint() {
+    for (reduces, expected) in [(false, "a\t1\na\t1\nb\t1\n"), (true, "a\t2\nb\t1\n")] {
+        let scratch = Scratch::new(&[]);
+        for lines in ["a\na\n", "b\n", ""] {
+            scratch.append("a.log", lines);
+            let mut records = Pipeline::read(Input::text(scratch.path("a.log")).follow()).map_with(Hoarder::default());
+            if reduces {
+                records = records.reduce(|key, values, out| out.emit(key, values.sum::<i64>()));
+            }
+            let job = records.write(Output::dir(scratch.path("out"))).threads(2);
+            let running = job.checkpoint(Checkpoint::new(scratch.path("ck"))).start().unwrap();
+            running.context().stop();
+            running.wait().unwrap();
+        }
+        assert_eq!(scratch.ok("cat out/part-*"), expected);
+    }
+}
+
+#[test]
+fn a_checkpoint_waits_until_the_results_that_it_covers_are_taken() {
+    let scratch = Scratch::new(&[("a.log", "a\n")]);
+    let start = || {
+        let settings = Settings { checkpoint: Some(Checkpoint::new(scratch.path("ck"))), ..Settings::default() };
+        let results = Pipeline::read(Input::text(scratch.path("a.log")).follow()).stream_with(settings).unwrap();
+        results.context().stop();
+        results
+    };
+    let rows = |results: ResultStream<RecordBatch>| block_on_stream(results).map(|batch| batch.unwrap().num_rows());
+    let untaken = start();
+    std::thread::sleep(Duration::from_millis(200));
+    assert_eq!(scratch.checkpoints_taken(), 0);
+    assert_eq!((rows(untaken).sum::<usize>(), rows(start()).sum::<usize>()), (1, 0));
 }

@@ -129,6 +129,8 @@ fn missing_brokers_topics_and_offsets_fail_the_job_unless_it_is_told_to_go_on() 
 
     kafka.mock.order("down all");
     kafka.scratch.refuses(&kafka.at("millrun map kafka://@/in"), 1, &["/in: ", "Connection refused"]);
+    let stop = "until test -s said; do sleep .02; done; kill -TERM $!; wait $!";
+    assert_eq!(kafka.scratch.ok(&kafka.at(&format!("millrun map kafka://@/in --reconnect 2>said & {stop}"))), "");
     let job = kafka.start("map kafka://@/in --reconnect");
     kafka.said("waiting for the brokers");
     kafka.mock.order("up all");
