@@ -62,26 +62,12 @@ pub(super) fn append_at(handle: &Handle, buffer: &mut Vec<u8>, mut offset: u64, 
     Ok(())
 }
 
-#[cfg(all(unix, target_pointer_width = "64"))]
+/// Reads straight into spare room, since zeroing it first would be another pass over the bytes.
 fn append_some(file: &File, buffer: &mut Vec<u8>, offset: u64, length: usize) -> io::Result<usize> {
-    use std::os::fd::AsRawFd;
-
-    let room = &mut buffer.spare_capacity_mut()[..length];
-    // SAFETY: `room` is valid for writes of its length, and the file stays open.
-    let count = unsafe { libc::pread(file.as_raw_fd(), room.as_mut_ptr().cast(), room.len(), offset as libc::off_t) };
-    let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
-    // SAFETY: `pread` has written the first `count` bytes of `room`.
+    let count = rustix::io::pread(file, &mut buffer.spare_capacity_mut()[..length], offset)?.0.len();
+    // SAFETY: `pread` has given that many bytes at the front of the spare room as initialized.
     unsafe { buffer.set_len(buffer.len() + count) };
     Ok(count)
-}
-
-#[cfg(not(all(unix, target_pointer_width = "64")))]
-fn append_some(file: &File, buffer: &mut Vec<u8>, offset: u64, length: usize) -> io::Result<usize> {
-    let start = buffer.len();
-    buffer.resize(start + length, 0);
-    let count = std::os::unix::fs::FileExt::read_at(file, &mut buffer[start..], offset);
-    buffer.truncate(start + count.as_ref().map_or(0, |count| *count));
-    count
 }
 
 #[cfg(test)]

@@ -255,7 +255,9 @@ impl Interner {
             key => key & !NUMBER,
         };
         let views: Vec<u128> = numbers.iter().map(view).collect();
-        // SAFETY: a short key is the valid view that it came as, and `make_view` made the others, over `data`.
+        assert!(u32::try_from(data.len()).is_ok(), "a batch has 4 GiB of keys");
+        // SAFETY: a short key is the valid view that it came as, and `make_view` made the others, over `data`, which is
+        // short enough for their offsets.
         unsafe {
             BinaryViewArray::new_unchecked(views.into(), vec![Buffer::from_vec(data)].into(), self.nulls(numbers))
         }

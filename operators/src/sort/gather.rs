@@ -41,6 +41,7 @@ impl Gatherer {
             let arrays: Vec<ArrayRef> = sources.clone().map(|batch| batch.column(index).clone()).collect();
             let values = match (field.data_type(), field.data_type().primitive_width()) {
                 (DataType::Utf8View | DataType::BinaryView, _) => {
+                    assert!(arrays.iter().all(|array| array.data_type() == field.data_type()), "a column changed type");
                     Values::Views(arrays.iter().map(as_bytes).collect(), typed(&arrays))
                 }
                 (DataType::Boolean, _) => {
@@ -74,7 +75,7 @@ impl Gatherer {
                 Values::Sixteen(sources) => fixed(pick(sources, rows).into()),
                 Values::Views(sources, views) => {
                     let bytes = strings(sources, pick(views, rows), rows, nulls(arrays, rows));
-                    // SAFETY: these are whole values of columns of that type.
+                    // SAFETY: these are whole values of columns that `new` checked to be of that type.
                     Ok(unsafe { from_bytes(bytes, field.data_type()) })
                 }
                 Values::Other => {
@@ -119,6 +120,7 @@ fn strings(
             .then(|| &buffers[(view >> 64) as u32 as usize][(view >> 96) as usize..][..view as u32 as usize])
     };
     let total = views.iter().map(|&view| view as u32 as usize).filter(|&len| len > INLINE).sum();
+    assert!(u32::try_from(total).is_ok(), "a batch has 4 GiB of strings");
     let mut data = Vec::with_capacity(total);
     if total > 0 {
         for (at, entry) in rows.iter().enumerate() {
@@ -133,7 +135,7 @@ fn strings(
             }
         }
     }
-    // SAFETY: each view was valid, and a long one now points at its own bytes in `data`, the only buffer. A sorter's
-    // batches stay far below the 4 GiB that an offset can reach.
+    // SAFETY: each view was valid, and a long one now points at its own bytes in `data`, the only buffer, which
+    // was checked to be short enough for its offsets.
     unsafe { BinaryViewArray::new_unchecked(views.into(), vec![Buffer::from_vec(data)].into(), nulls) }
 }
