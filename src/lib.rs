@@ -31,6 +31,9 @@ mod group;
 mod hadoop;
 mod job;
 mod lookup;
+#[cfg(test)]
+#[path = "../tests/it/fuzz/mutate.rs"]
+mod mutate;
 mod pipe;
 mod pipeline;
 mod plan;

@@ -16,7 +16,7 @@ pub use input::{
 };
 pub use kafka::KafkaSettings;
 pub use live::{Begin, DEFAULT_IDLE, MAX_CONNECTIONS, MAX_STREAM_RECORD_BYTES, plan_stream};
-pub use output::{Depot, Handover, Output, REJECTED, Results, TotalsTable};
+pub use output::{Depot, Handover, Output, REJECTED, Results, Staging, TotalsTable};
 /// The Kafka client, whose mock cluster serves to test a job.
 #[cfg(feature = "kafka")]
 pub use rdkafka;

@@ -184,3 +184,24 @@ fn put_number(text: &[u8], out: &mut Vec<u8>) {
 fn invert(bytes: &mut [u8]) {
     bytes.iter_mut().for_each(|byte| *byte = !*byte);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mutate::{fuzz, mutate, mutate_text, pick};
+
+    #[test]
+    fn fuzzed_options_order_keys_with_none_a_prefix_of_another() {
+        let make = |random: &mut fastrand::Rng| {
+            let options = mutate_text("-r -k2,2nr -k 1.3,1.5 -k3.2n,4.0", random);
+            (options, pick(random, &["\t", "..", "é"]), [(); 2].map(|()| mutate("abcdé\t-12.50\tx...\t007", random)))
+        };
+        fuzz(2000, make, |(options, separator, keys)| {
+            let Ok(fields) = KeyFields::parse(options, separator.as_bytes()) else { return };
+            let mut orders = [Vec::new(), Vec::new()];
+            keys.iter().zip(&mut orders).for_each(|(key, order)| fields.put_order(key, order));
+            assert!(orders[0] == orders[1] || !orders[0].starts_with(&orders[1]));
+            assert!(Partitioner::Fields(fields).part(&keys[0], 7) < 7);
+        });
+    }
+}

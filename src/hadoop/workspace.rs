@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use millrun_connectors::Staging;
 use millrun_engine::{Context, Error, IoContext, Result};
 use millrun_operators::process::{Failure, Program, TaskCounters};
 use tempfile::TempDir;
@@ -58,7 +59,7 @@ pub enum Role {
 pub struct Workspace {
     spec: Arc<Spec>,
     context: Context,
-    folder: TempDir,
+    folder: Staging,
     /// What follows `job_` in its id.
     id: String,
     programs: Vec<(Role, Program, Option<String>)>,
@@ -66,9 +67,7 @@ pub struct Workspace {
 
 impl Workspace {
     pub fn new(spec: &Arc<Spec>, context: &Context) -> Result<Workspace> {
-        let mut private = tempfile::Builder::new();
-        private.prefix("millrun-job-").permissions(Permissions::from_mode(0o700));
-        let folder = private.tempdir_in(context.temp_dir()).map_err(|cause| context.temp_error(cause))?;
+        let folder = Staging::private_folder(context.temp_dir()).map_err(|cause| context.temp_error(cause))?;
         let id =
             format!("{}_{:04}", SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis(), std::process::id());
         let mut workspace =
@@ -222,6 +221,14 @@ fn split_command(command: &str) -> Vec<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::mutate::{fuzz, mutate_text};
+
+    #[test]
+    fn fuzzed_commands_lose_only_spaces_and_quotes() {
+        let bare = |text: &str| text.replace([' ', '"', '\''], "");
+        let check = |command: &String| assert_eq!(bare(&split_command(command).concat()), bare(command));
+        fuzz(1000, |random| mutate_text(r#"awk -F',' '{print "a b"}' "it's""#, random), check);
+    }
 
     #[test]
     fn commands_break_at_spaces_and_at_every_quote() {

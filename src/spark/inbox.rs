@@ -67,7 +67,7 @@ impl Inbox {
     /// How many rows the senders gave to earlier tasks, and to all.
     pub fn rows_around(&self) -> (u64, u64) {
         self.blocks.iter().fold((0, 0), |sums, block| match block.head.kind {
-            Kind::End { rows_before, rows } => (sums.0 + rows_before, sums.1 + rows),
+            Kind::End { rows_before, rows } => (sums.0.saturating_add(rows_before), sums.1.saturating_add(rows)),
             _ => sums,
         })
     }
@@ -101,5 +101,39 @@ impl Source for Receive {
         }
         out.pass(sequence);
         Ok(Step::More)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrun_engine::Settings;
+
+    use super::super::wire::{Fault, Order, read_frame, to_json, write_frame};
+    use super::*;
+    use crate::mutate::{fuzz, mutate};
+
+    #[test]
+    fn fuzzed_frames_are_taken_or_refused() {
+        let context = Context::new(&Settings::default()).unwrap();
+        let end = Kind::End { rows_before: 1, rows: 2 };
+        let head = |(serial, kind)| to_json(&Head { sender: serial / 2, attempt: 7, serial, kind }).unwrap();
+        let heads = [Kind::Rows { part: 0, folder: Some("k=v".into()) }, end.clone(), end].into_iter().enumerate();
+        let payloads = Vec::from_iter(heads.map(head).chain([to_json(&Order::default()).unwrap()]));
+        let make = |random: &mut fastrand::Rng| {
+            let mut frames = Vec::new();
+            for payload in &payloads {
+                let payload = if random.bool() { mutate(&payload[..], random) } else { payload.clone() };
+                write_frame(&mut frames, 0, &[&payload, b"\n"]).unwrap();
+            }
+            mutate(frames, random)
+        };
+        fuzz(300, make, |frames| {
+            let (mut rest, mut inbox) = (&frames[..], Inbox::new(&context).unwrap());
+            while let Ok((_, payload)) = read_frame(&mut rest) {
+                _ = (inbox.add(&payload), from_json::<Order>(&payload), from_json::<Fault>(&payload));
+            }
+            _ = (inbox.close(2), inbox.rows_around(), inbox.heard());
+            assert!(inbox.blocks.iter().all(|block| inbox.body(block).is_ok()));
+        });
     }
 }

@@ -78,6 +78,7 @@ fn a_row_of_nulls_is_not_lost_as_a_blank_one() {
     let script =
         "millrun map t.jsonl -o t.csv; millrun aggregate t.csv --agg 'count(*) as n, count(a) as a, count(b) as b'";
     scratch.prints(&[(script, "n,a,b|3,2,1")]);
+    scratch.refuses("millrun map t.jsonl", 0, &["only nulls", "-o FILE"]);
 }
 
 #[test]
@@ -120,4 +121,32 @@ fn output_is_replaced_only_when_asked_and_only_if_it_is_ours() {
     scratch.prints(&[(&format!("{job} --overwrite; ls -A out"), "_SUCCESS|part-r-00000.csv")]);
     scratch.refuses("millrun map t.csv -o mine --overwrite", 1, &["notes.txt"]);
     scratch.prints(&[("seq 200000 > n.txt; millrun map n.txt 2> log | head -1; cat log", "1")]);
+}
+
+#[test]
+fn a_first_row_of_data_is_not_taken_for_a_header() {
+    let scratch = Scratch::new(&[("parts/1.csv", "k,v\na,1\n"), ("parts/2.csv", "b,2\nc,3\n")]);
+    let count =
+        |rows: &str| format!("printf '{}\\n' | millrun aggregate - --agg 'count(*) as n'", rows.replace('|', "\\n"));
+    for rows in ["1,2,3|4,5,6", "5|6", "7,8", "Rome,1.5|Oslo,2", "2026-01-13,a|2026-01-14,b", "Rome,2020|Oslo,2021"] {
+        scratch.refuses(&count(rows), 1, &["line 1", "row of data", "--columns", "--header"]);
+    }
+    scratch.refuses(&format!("{} --every 1h", count("1,2|3,4")), 1, &["row of data"]);
+    scratch.refuses("millrun aggregate parts --agg 'sum(v)'", 1, &["2.csv, line 1", "'b,2'"]);
+    for rows in ["2020,2021|1,2", "0,1,2|4,5,6", "name,1,2|a,5,6", "land,2026-01-13|Italy,5", "n,0.5|1,0.7"] {
+        scratch.prints(&[(&count(rows), "n|1")]);
+    }
+    scratch.prints(&[
+        (&format!("{} --header", count("5,10|1,2")), "n|1"),
+        ("printf 'size,0.5,0.9\\nS,1,2\\n' | millrun map - --select size", "size|S"),
+    ]);
+}
+
+#[test]
+fn a_row_of_totals_is_noticed_beyond_the_sample() {
+    let rows = format!("k,v\n{}", format!("{},2\n", "a".repeat(100)).repeat(4000));
+    let scratch =
+        Scratch::new(&[("sum.csv", &format!("{rows}Total,8000\n")), ("name.csv", &format!("{rows}Total,1\n"))]);
+    scratch.refuses("millrun aggregate sum.csv --agg 'sum(v)'", 1, &["line 4002", "totals"]);
+    scratch.prints(&[("millrun aggregate name.csv --agg 'sum(v) as s'", "s|8001")]);
 }

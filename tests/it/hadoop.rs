@@ -212,6 +212,9 @@ fn no_process_outlives_its_job() {
         scratch.refuses(&format!("{} & {stop}", job(&format!("{flags} | {hung}"))), status, &[]);
         scratch.ok(until_gone);
     }
+    // The next job clears away the folder of the one that was killed.
+    assert_eq!(scratch.list("tmp").len(), 1);
+    run(&scratch, "-mapper cat");
 }
 
 #[test]

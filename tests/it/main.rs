@@ -6,6 +6,7 @@ mod common;
 mod engine;
 mod follow;
 mod formats;
+mod fuzz;
 mod hadoop;
 #[cfg(feature = "kafka")]
 mod kafka;

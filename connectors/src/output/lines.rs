@@ -1,6 +1,7 @@
 //! The formats that have a line for each row: text, CSV, TSV and JSON Lines.
 
 use std::io::{self, Write};
+use std::sync::Once;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
@@ -19,6 +20,9 @@ const GZIP_LEVEL: flate2::Compression = flate2::Compression::new(3);
 
 /// The most that is reserved on a guess, as one long row says little of the next batch.
 const MOST_RESERVED: usize = 4 << 20;
+
+const BLANK_ROW: &str = "a row of only nulls is printed as its separators, which readers of CSV take for a blank row; \
+                         -o FILE and --output-format jsonl keep such rows";
 
 pub(super) struct LineEncoder {
     format: Format,
@@ -52,6 +56,10 @@ impl Encode for LineEncoder {
         if has_header(self.format) {
             check_width(self.columns, &packet)?;
         }
+        if has_header(self.format) && !self.marks_null_rows && has_blank_row(&packet.batch) {
+            static ONCE: Once = Once::new();
+            ONCE.call_once(|| _ = writeln!(io::stderr(), "millrun: {BLANK_ROW}"));
+        }
         let address = Address::of(&packet);
         if self.place.as_ref().is_some_and(|(held, _)| *held != address) {
             self.flush(out)?;
@@ -82,6 +90,12 @@ impl Encode for LineEncoder {
 
 fn has_header(format: Format) -> bool {
     matches!(format, Format::Csv | Format::Tsv)
+}
+
+fn has_blank_row(batch: &RecordBatch) -> bool {
+    let valid = batch.columns().iter().map(|column| Some(column.logical_nulls()?.into_inner()));
+    let any_valid = valid.reduce(|any, valid| Some(&any? | &valid?)).flatten();
+    batch.num_columns() > 1 && any_valid.is_some_and(|any| any.count_set_bits() < any.len())
 }
 
 fn separator(format: Format) -> u8 {

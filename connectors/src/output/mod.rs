@@ -37,6 +37,7 @@ use millrun_engine::{Error, Result};
 pub use self::handover::{Depot, Handover};
 pub use self::parts::REJECTED;
 pub use self::plan::Results;
+pub use self::staging::Staging;
 use self::target::{Kind, Target};
 pub use self::totals::TotalsTable;
 use crate::kafka::KafkaSettings;

@@ -3,8 +3,9 @@
 //! Its job holds a lock on it. The system releases that however the job ends, so one that can be locked was left by a
 //! killed job, and the next job to write beside it removes it.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 const PREFIX: &str = ".millrun-";
@@ -16,8 +17,10 @@ pub(super) fn is_staging(name: &str) -> bool {
     random.is_some_and(|random| random.len() == RANDOM_CHARACTERS)
 }
 
+/// A hidden file or folder that lasts no longer than its job.
+///
 /// On drop, whatever is at its path is removed, and so are the folders made for it, if they are empty.
-pub(super) struct Staging {
+pub struct Staging {
     path: PathBuf,
     handle: File,
     made: MadeFolders,
@@ -33,12 +36,17 @@ impl Drop for MadeFolders {
 }
 
 impl Staging {
-    pub fn file(parent: &Path) -> io::Result<Staging> {
+    pub(super) fn file(parent: &Path) -> io::Result<Staging> {
         Staging::new(parent, |path| OpenOptions::new().write(true).create_new(true).open(path))
     }
 
-    pub fn folder(parent: &Path) -> io::Result<Staging> {
+    pub(super) fn folder(parent: &Path) -> io::Result<Staging> {
         Staging::new(parent, |path| fs::create_dir(path).and_then(|()| File::open(path)))
+    }
+
+    /// A folder in `parent` that only this user can open.
+    pub fn private_folder(parent: &Path) -> io::Result<Staging> {
+        Staging::new(parent, |path| DirBuilder::new().mode(0o700).create(path).and_then(|()| File::open(path)))
     }
 
     fn new(parent: &Path, create: impl Fn(&Path) -> io::Result<File>) -> io::Result<Staging> {
@@ -58,16 +66,17 @@ impl Staging {
         Ok(Staging { path: path.to_path_buf(), handle, made })
     }
 
+    /// Where it is.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub fn handle(&self) -> &File {
+    pub(super) fn handle(&self) -> &File {
         &self.handle
     }
 
     /// Takes on the permissions of what it is to replace, so that private output stays private.
-    pub fn imitate(&self, old: &Path) {
+    pub(super) fn imitate(&self, old: &Path) {
         if let Ok(old) = fs::metadata(old) {
             // Some file systems have no permissions to set.
             let _ = self.handle.set_permissions(old.permissions());
@@ -75,7 +84,7 @@ impl Staging {
     }
 
     /// Swaps places with the folder at `target`, which is then removed on drop.
-    pub fn replace_folder(&self, target: &Path) -> io::Result<()> {
+    pub(super) fn replace_folder(&self, target: &Path) -> io::Result<()> {
         if let Some(outcome) = rename_atomically(&self.path, target, Rename::Exchange) {
             return outcome;
         }
@@ -87,7 +96,7 @@ impl Staging {
     }
 
     /// Keeps the folders that were made for it, even if they are empty.
-    pub fn keep_parents(&mut self) {
+    pub(super) fn keep_parents(&mut self) {
         self.made.0.clear();
     }
 }
