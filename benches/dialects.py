@@ -138,6 +138,8 @@ def clickhouse(task: Task) -> Contender:
         "session_timezone = 'UTC', format_csv_null_representation = '', format_tsv_null_representation = ''",
         "output_format_arrow_compression_method = 'none', output_format_json_quote_64bit_integers = 0",
         f"join_use_nulls = 1, max_bytes_before_external_group_by = {task.limit_mib << 19}",
+        # It fails to count words in less, which would leave that case without a peer.
+        f"max_memory_usage = {task.limit_mib << 20 if task.limit_mib >= 128 else 0}",
     ]
     query = task.with_tables(source, task.spelled(CLICKHOUSE_SPELLINGS))
     sink = f"insert into function file('{task.output}', {formats[task.output_format]})"
