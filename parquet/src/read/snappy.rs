@@ -13,6 +13,10 @@ const LONGEST: usize = 64;
 /// No element of three bytes gives more than [`LONGEST`].
 const MAX_EXPANSION: usize = LONGEST.div_ceil(3);
 
+/// Numbers that count up are looked for in this many elements after the last, and then once in this many bytes.
+const PATIENCE: u8 = 8;
+const SPAN: usize = 4 << 10;
+
 /// What the first byte of an element says.
 #[derive(Clone, Copy)]
 struct Tag {
@@ -44,11 +48,30 @@ pub(super) fn decompress(input: &[u8]) -> Option<Vec<u8>> {
     let (length, mut input) = super::varint(input)?;
     let length = usize::try_from(length).ok().filter(|length| length / MAX_EXPANSION <= input.len())?;
     let mut out = Vec::with_capacity(length);
+    let mut patience = PATIENCE;
     while !input.is_empty() {
-        input = &input[usual_elements(input, &mut out)..];
+        let counted = counting_numbers(input, &mut out, length);
+        input = &input[counted..];
+        patience = if counted > LONGEST { PATIENCE } else { patience.saturating_sub(1) };
+        if patience == 0 {
+            input = &input[usual_elements(&input[..input.len().min(SPAN)], &mut out)..];
+        }
         input = any_element(input, &mut out, length)?;
     }
     (out.len() == length).then_some(out)
+}
+
+/// Decodes 8-byte numbers that differ from the one before in their low byte alone, as ids do, and says how many bytes
+/// those took. It always leaves some. Taken one by one, each of their copies would wait for the last to be stored.
+fn counting_numbers(input: &[u8], out: &mut Vec<u8>, limit: usize) -> usize {
+    let Some(high) = out.last_chunk().map(|last| u64::from_le_bytes(*last) & !0xff) else { return 0 };
+    let (start, pairs) = (out.len(), input[..input.len() - 1].as_chunks::<4>().0);
+    for pair in pairs.iter().take(limit.saturating_sub(start) / 8) {
+        // A literal of one byte, and a copy of seven from eight back.
+        let &[0, low, 0x0d, 8] = pair else { break };
+        out.extend_from_slice(&(high | u64::from(low)).to_le_bytes());
+    }
+    (out.len() - start) / 2
 }
 
 /// Decodes the first element of `input`, which may fill `out` up to `limit`, and gives the rest.
@@ -118,6 +141,10 @@ mod tests {
             (0..random.usize(..longest)).for_each(|_| bytes.push(bytes[bytes.len() - distance]));
             bytes.extend((0..random.usize(..longest)).map(|_| random.u8(..)));
         }
+        let first = random.u64(..1 << 40);
+        bytes.extend((first..first + random.u64(..600)).flat_map(u64::to_le_bytes));
+        let turn = random.usize(..bytes.len()) * random.usize(..2);
+        bytes.rotate_right(turn);
         bytes
     }
 
