@@ -125,7 +125,7 @@ impl Grouping {
         let input = Project::new(query.row_items()).schema(&flow.schema)?;
         let fold = Arc::new(Fold { input, keys: query.keys.len(), calls: query.calls.clone() });
         let times = if self.text.windowed { carried::items(&flow.schema) } else { Vec::new() };
-        let mut project = Project::new([query.row_items(), times].concat());
+        let mut project = Project::new([query.row_items(), times].concat()).with_keys(query.keys.len());
         let rows = project.schema(&flow.schema)?;
         let plain = flow.plain && flow.schema.fields().first().is_some_and(|field| field.name() == "word");
         let (keys, on_stream) = (fold.input.fields()[..fold.keys].to_vec(), flow.stream.is_some());

@@ -9,7 +9,7 @@ use millrun_connectors::Input;
 use millrun_engine::{
     Context, Demand, Error, Misfit, Rest, Result, Settings, TEXT, Usage, find_column, find_spelled, same_name,
 };
-use millrun_operators::batch::{data_bytes, make_batch};
+use millrun_operators::batch::{batch_of_own_types, data_bytes};
 use millrun_operators::lookup::LookupTable;
 
 use crate::plan::{Flow, Plan, Planner, Wants};
@@ -69,6 +69,15 @@ pub(crate) fn plan(table: &Input, on: &str, input: &mut Plan, wants: Wants, plan
     let keys = right_keys.iter().map(|key| Ok(rows.column(find_column(rows.schema_ref(), key)?).clone()));
     let keys = keys.collect::<Result<Vec<_>>>()?;
 
+    let is_used = |name: &str| wants.demand.rest != Rest::Dropped || wants.demand.usage(&added_name(name)).is_some();
+    let is_added = |name: &str| !is_key(name) && is_used(name);
+    let added = Vec::from_iter((0..rows.num_columns()).filter(|&at| is_added(rows.schema_ref().field(at).name())));
+    let rows = rows.project(&added)?;
+    let rename =
+        |field: &FieldRef| field.as_ref().clone().with_name(added_name(field.name())).with_nullable(true).into();
+    let added: Vec<FieldRef> = rows.schema_ref().fields().iter().map(rename).collect();
+    let coded = Vec::from_iter((0..added.len()).filter(|&at| wants.demand.takes_dictionary(added[at].name())));
+
     let mut left = Wants { shows_types: true, ..wants };
     left.demand.words_only = false;
     left.demand.columns.retain(|(name, _)| in_table(name).is_none());
@@ -85,17 +94,14 @@ pub(crate) fn plan(table: &Input, on: &str, input: &mut Plan, wants: Wants, plan
     let probes = left_keys.iter().zip(&keys).map(probe).collect::<Result<Vec<_>>>()?;
     let probe_types: Vec<_> = probes.iter().map(|&probe| flow.schema.field(probe).data_type().clone()).collect();
 
-    let added: Vec<usize> = (0..rows.num_columns()).filter(|&at| !is_key(rows.schema_ref().field(at).name())).collect();
-    let rows = rows.project(&added)?;
-    let rename =
-        |field: &FieldRef| field.as_ref().clone().with_name(added_name(field.name())).with_nullable(true).into();
-    let added: Vec<FieldRef> = rows.schema_ref().fields().iter().map(rename).collect();
     let joined = move |left: &Schema| SchemaRef::new(Schema::new([&left.fields()[..], &added].concat()));
-    let (schema, table) = (joined(&flow.schema), Arc::new(LookupTable::new(rows, &keys, &probe_types)?));
+    let mut table = LookupTable::new(rows, &keys, &probe_types)?;
+    coded.into_iter().try_for_each(|column| table.code(column))?;
+    let (schema, table) = (joined(&flow.schema), Arc::new(table));
     planner.map(Flow { plain: false, ..flow }, format!("lookup on {on}"), schema, move |packet| {
         let keys: Vec<_> = probes.iter().map(|&probe| packet.batch.column(probe).clone()).collect();
         let columns = table.join(&packet.batch, &keys)?;
         let rows = columns[0].len();
-        make_batch(joined(packet.batch.schema_ref()), columns, rows)
+        batch_of_own_types(&joined(packet.batch.schema_ref()), columns, rows)
     })
 }

@@ -96,6 +96,10 @@ impl Query {
             let expr = query.over_groups(&resolve_ordinal(&key.expr, &columns)?, text, true)?;
             query.order.push(OrderKey { expr, ..key });
         }
+        let is_argument =
+            |name: &str| query.arguments.iter().filter_map(Expr::as_column).any(|own| same_name(own, name));
+        let names = query.demand.columns.iter().map(|(name, _)| name);
+        query.demand.coded = names.filter(|name| !is_argument(name)).cloned().collect();
         Ok(query)
     }
 

@@ -9,8 +9,7 @@ use crate::time::carried;
 pub(crate) fn filter(condition: &str, input: &mut Plan, mut wants: Wants, planner: &mut Planner) -> Result<Flow> {
     let condition = expr::parse(condition)?;
     planner.context().identify("--where", &condition)?;
-    condition.demand(Usage::Any, &mut wants.demand);
-    wants.demand.constraints.extend(condition.constraints());
+    condition.demand_as_filter(&mut wants.demand);
     wants.demand.words_only = false;
     let flow = input(wants, planner)?;
     let (detail, schema) = (format!("where {condition}"), flow.schema.clone());

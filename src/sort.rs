@@ -81,6 +81,7 @@ impl Sort {
             .filter(|column| column.1 == Usage::Key)
             .for_each(|column| column.1 = Usage::Kept);
         wants.demand.uses.retain(|(_, usage)| *usage != Usage::Key);
+        wants.demand.coded.clear();
         order.iter().for_each(|key| key.expr.demand(Usage::Any, &mut wants.demand));
         wants.demand.constraints.retain(|_| self.limit.is_none() && !self.unique);
         wants.demand =

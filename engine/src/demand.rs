@@ -1,6 +1,10 @@
 //! What a job asks of its input, so that a source decodes no more than is used.
 
+use std::fmt;
+use std::sync::Arc;
+
 use arrow::array::ArrayRef;
+use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::Field;
 
 use crate::same_name;
@@ -92,6 +96,20 @@ pub struct Constraint {
     pub comparison: Comparison,
     /// The values, of the type that the job gave them in its filter.
     pub values: ArrayRef,
+    /// The filter's own test of the column, for a source that can spare work on the other columns.
+    pub sieve: Option<Sieve>,
+}
+
+/// Says which values of a column may be in wanted rows; `None` if any may.
+#[derive(Clone)]
+pub struct Sieve(pub Arc<SieveTest>);
+
+type SieveTest = dyn Fn(&ArrayRef) -> Option<BooleanBuffer> + Send + Sync;
+
+impl fmt::Debug for Sieve {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Sieve")
+    }
 }
 
 /// The columns and rows that a job needs.
@@ -103,6 +121,9 @@ pub struct Demand {
     /// a [spelled](Demand::spelled_name) twin for [`Usage::Text`], and for a [`Usage::Key`] that holds codes such as
     /// `007`, text followed by a numeric twin.
     pub uses: Vec<(String, Usage)>,
+    /// The columns that only expressions and keys read, so that text may arrive as it may for [`Usage::Key`]. If there
+    /// are any, all later steps bear dictionaries in the columns that they don't use.
+    pub coded: Vec<String>,
     /// What becomes of the others.
     pub rest: Rest,
     /// Conditions that all wanted rows meet.
@@ -127,6 +148,7 @@ impl Demand {
 
     /// Notes one use of a column.
     pub fn add(&mut self, name: &str, usage: Usage) {
+        self.coded.retain(|coded| !same_name(coded, name));
         if !self.has_use(name, usage) {
             self.uses.push((name.to_string(), usage));
         }
@@ -134,6 +156,12 @@ impl Demand {
             Some((_, known)) => *known = known.and(usage),
             None => self.columns.push((name.to_string(), usage)),
         }
+    }
+
+    /// Whether the column called `name` may arrive as a dictionary, if it is text.
+    pub fn takes_dictionary(&self, name: &str) -> bool {
+        let is_coded = || self.coded.iter().any(|coded| same_name(coded, name));
+        self.rest == Rest::Dropped && (self.usage(name) == Some(Usage::Key) || is_coded())
     }
 
     /// Whether `usage` is among the uses of the column called `name`.

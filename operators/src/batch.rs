@@ -14,6 +14,16 @@ pub fn take_rows(batch: &RecordBatch, rows: Vec<u32>) -> Result<RecordBatch> {
     make_batch(batch.schema(), take_arrays(batch.columns(), &UInt32Array::from(rows), None)?, count)
 }
 
+/// A batch of `schema`, but for the `columns` that are dictionaries of its types.
+pub fn batch_of_own_types(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    let pairs = || schema.fields().iter().zip(&columns);
+    if pairs().all(|(field, column)| field.data_type() == column.data_type()) {
+        return make_batch(schema.clone(), columns, rows);
+    }
+    let fields = pairs().map(|(field, column)| field.as_ref().clone().with_data_type(column.data_type().clone()));
+    make_batch(Arc::new(Schema::new(Vec::from_iter(fields))), columns, rows)
+}
+
 /// As [`take_rows`], but the result shares no buffer with `batch`.
 pub(crate) fn copy_rows(batch: &RecordBatch, rows: Vec<u32>) -> Result<RecordBatch> {
     let taken = take_rows(batch, rows)?;

@@ -3,7 +3,7 @@
 use std::hint::select_unpredictable;
 use std::marker::PhantomData;
 
-use arrow::array::{GenericByteViewArray, make_view};
+use arrow::array::{ByteView, GenericByteViewArray};
 use arrow::buffer::Buffer;
 use arrow::datatypes::ByteViewType;
 use millrun_engine::INLINE;
@@ -38,7 +38,7 @@ impl<T: ByteViewType> ViewBuilder<T> {
         let offset = self.long.len();
         assert!(u32::try_from(offset + bytes.len()).is_ok(), "a batch has 4 GiB of strings");
         self.long.extend_from_slice(bytes);
-        make_view(bytes, 0, offset as u32)
+        view_of(bytes, 0, offset as u32)
     }
 
     /// Takes the values so far.
@@ -47,6 +47,19 @@ impl<T: ByteViewType> ViewBuilder<T> {
         let (views, long) = (std::mem::replace(&mut self.views, next), std::mem::take(&mut self.long));
         // SAFETY: each view is of a whole value of the type, which is within it or in the one buffer.
         unsafe { GenericByteViewArray::new_unchecked(views.into(), vec![Buffer::from_vec(long)].into(), None) }
+    }
+}
+
+/// The view of `bytes`, which if they are long lie at this `offset` of this `buffer`.
+#[inline(always)]
+pub(crate) fn view_of(bytes: &[u8], buffer: u32, offset: u32) -> u128 {
+    match *bytes {
+        [] => 0,
+        [a, b, c, d, ..] if bytes.len() > INLINE => {
+            let prefix = u32::from_le_bytes([a, b, c, d]);
+            ByteView { length: bytes.len() as u32, prefix, buffer_index: buffer, offset }.as_u128()
+        }
+        _ => short_view(bytes),
     }
 }
 

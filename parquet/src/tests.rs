@@ -7,6 +7,7 @@ use arrow::compute::{cast, concat};
 use arrow::datatypes::{DataType, SchemaRef, TimeUnit};
 use bytes::Bytes;
 use fastrand::Rng;
+use millrun_engine::{Sieve, raw};
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::basic::{Compression, Encoding};
@@ -25,7 +26,7 @@ fn batch_of(column: ArrayRef) -> RecordBatch {
 
 fn random_batch(random: &mut Rng, rows: usize) -> RecordBatch {
     use DataType::*;
-    let (null_odds, range) = (pick(random, &[0, 0, 10, 100]), pick(random, &[0, 3, 500, 1 << 20]));
+    let (null_odds, range) = (pick(random, &[0, 0, 2, 10, 100]), pick(random, &[0, 3, 500, 1 << 20]));
     let mut numbers: Vec<_> =
         (0..rows).map(|_| (random.usize(..100) >= null_odds).then(|| random.i64(-range..=range))).collect();
     numbers[..random.usize(..rows)].sort_unstable();
@@ -145,4 +146,30 @@ fn damaged_pages_give_an_error_or_a_valid_array() {
         errors += usize::from(read_here(bytes.into(), &batch, 0, &mut random).is_err());
     }
     assert!(errors > 50);
+}
+
+#[test]
+fn batches_after_those_that_a_sieve_stops_are_whole_and_in_place() {
+    let (mut random, mut stopped) = (Rng::with_seed(9), 0);
+    for _ in 0..100 {
+        let (rows, every) = (random.usize(1..1500), random.i64(1..700));
+        let (numbers, other) = (Int64Array::from_iter_values(0..rows as i64), random_batch(&mut random, rows));
+        let whole = RecordBatch::try_from_iter([("a", other.column(0).clone()), ("n", Arc::new(numbers))]).unwrap();
+        let file = Bytes::from(written_by_the_crate(&whole, &mut random));
+        let footer = footer(&file, whole.schema()).unwrap();
+        let sieve = Sieve(Arc::new(move |numbers| Some(raw::<i64>(numbers).iter().map(|n| n % every == 0).collect())));
+        let reader = RowGroupReader::new(file, &footer, (0, 0..rows), &[(0, false), (1, false)], random.usize(1..100));
+        let mut start = 0;
+        for batch in reader.unwrap().sifting(vec![(1, sieve)]).map(Result::unwrap) {
+            if batch.num_columns() == 0 {
+                assert!((start..start + batch.num_rows()).all(|row| row as i64 % every != 0));
+                stopped += 1;
+            } else {
+                assert_eq!(batch.columns(), whole.slice(start, batch.num_rows()).columns());
+            }
+            start += batch.num_rows();
+        }
+        assert_eq!(start, rows);
+    }
+    assert!(stopped > 100);
 }

@@ -91,8 +91,7 @@ impl EventTime {
         let condition = condition.map(expr::parse).transpose()?;
         if let Some(condition) = &condition {
             context.identify("--where", condition)?;
-            condition.demand(Usage::Any, &mut wants.demand);
-            wants.demand.constraints.extend(condition.constraints());
+            condition.demand_as_filter(&mut wants.demand);
         }
         (wants.demand.records, wants.demand.words_only) = (true, false);
         let late_rows = self.open_late_rows(planner)?;

@@ -164,6 +164,25 @@ fn standard_output_gets_the_types_that_a_file_would() {
 }
 
 #[test]
+fn parquet_that_is_sifted_or_left_as_codes_gives_what_csv_does() {
+    let row = |n: usize| format!("{n},{},{}\n", ["Rome", "Oslo", ""][n % 3], ["tea", "jam"][n / 7 % 2]);
+    let rows = String::from_iter(["n,city,item\n".to_string()].into_iter().chain((0..30_000).map(row)));
+    let scratch = Scratch::new(&[("s.csv", &rows), ("t.csv", "n,kind,size\n5,a,1\n6,,2\n29999,b,3\n")]);
+    scratch.ok("millrun map s.csv -o s.parquet");
+    for query in [
+        "map --where 'n in (3, 25001) and length(item) = 3'",
+        "aggregate --where \"item = 'jam' and n > 20000\" --by 'upper(city) || item' --agg 'max(item)' --order-by 1",
+        "aggregate --where 'n < 9' --lookup t.csv --on n --by 'kind, lower(city)' --agg 'sum(n)' --order-by 1,2",
+    ] {
+        assert_eq!(scratch.ok(&format!("millrun {query} s.parquet")), scratch.ok(&format!("millrun {query} s.csv")));
+    }
+    let last = "millrun map s.parquet --where 'n = 29999'";
+    scratch.prints(&[(&format!("{last} --stats 2>&1 | grep '^input rows'"), "input rows: 30000")]);
+    let failing = "millrun map s.parquet --where 'n = 29999 and item::int > 0' --bad-rows bad.jsonl > /dev/null";
+    scratch.prints(&[(&format!("{failing}; millrun map bad.jsonl --select line"), "line|30000")]);
+}
+
+#[test]
 fn a_lookup_is_a_left_join() {
     let towns = "name,country,qty\nRome,IT,1\nRome,US,2\nLima,PE,3\n";
     let scratch = Scratch::new(&[("s.csv", SALES), ("towns.csv", towns)]);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::take;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use millrun_engine::{Demand, Error, Rest, Result, TEXT, Usage, fold_name, make_batch};
+use millrun_engine::{Demand, Error, Rest, Result, TEXT, fold_name, make_batch};
 
 use super::columnar::{conform, widen};
 
@@ -106,8 +106,7 @@ impl Assembly {
                         "{name}: column '{column}' is {own}, and can't be read as {target}"
                     )));
                 }
-                let is_key = demand.rest == Rest::Dropped && demand.usage(field.name()) == Some(Usage::Key);
-                *fill = Fill::Read(reads.len(), is_key && *field.data_type() == TEXT);
+                *fill = Fill::Read(reads.len(), demand.takes_dictionary(field.name()) && *field.data_type() == TEXT);
                 reads.push((column, place));
             }
         }
@@ -159,7 +158,7 @@ fn is_lossless(own: &DataType, target: &DataType) -> bool {
         || widen(own, target).as_ref() == Some(target)
 }
 
-/// Whether `column` has the one form of dictionary that [`Usage::Key`] allows, with any nulls in its keys.
+/// Whether `column` has the one form of dictionary that a [`Demand`] allows, with any nulls in its keys.
 fn is_text_dictionary(column: &ArrayRef) -> bool {
     column.as_any_dictionary_opt().is_some_and(|dictionary| {
         let (keys, values) = (dictionary.keys(), dictionary.values());

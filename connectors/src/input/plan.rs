@@ -138,7 +138,10 @@ impl Plan {
         let Reads { inputs, demand, context, .. } = &*self.reads;
         let constraints = demand.constraints.iter().filter_map(|constraint| {
             let place = find_column(schema, &constraint.column).ok()?;
-            Some((assembly.source_of(place)?, schema.field(place).data_type().clone(), constraint.clone()))
+            // The filter reads a marked column in a way of its own.
+            let (field, mut constraint) = (schema.field(place), constraint.clone());
+            constraint.sieve.take_if(|_| !field.metadata().is_empty());
+            Some((assembly.source_of(place)?, field.data_type().clone(), constraint))
         });
         let (columns, lanes) = (assembly.columns(), context.lanes().div_ceil(inputs.len()));
         Ok(Request { columns, constraints: constraints.collect(), lanes, context: context.clone() })

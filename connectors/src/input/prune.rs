@@ -147,7 +147,7 @@ mod tests {
             (zoned.clone(), "2024-01-01T00:00:00", "2024-01-01T01:00:00", GreaterOrEqual, "2024-01-01", TEXT, true),
             (zoned, "2024-01-01T00:00:00", "2024-01-01T01:00:00", Greater, "2024-02-01", Date32, false),
         ] {
-            let constraint = Constraint { column: "x".into(), comparison, values: array(value, &given) };
+            let constraint = Constraint { column: "x".into(), comparison, values: array(value, &given), sieve: None };
             let matches = may_match(&constraint, &stored, &array(min, &stored), &array(max, &stored));
             assert_eq!(matches.is_none_or(|matches| matches[0]), expected, "{min}..{max} {comparison:?} {value}");
         }

@@ -60,6 +60,7 @@ pub(super) fn adapt(demand: &Demand, typed: &Schema, mixed: bool) -> Demand {
             None => adapted.add(name, if *usage == Usage::Presence { Usage::Any } else { *usage }),
         }
     }
+    adapted.coded.clone_from(&demand.coded);
     if mixed {
         // A typed file has only one reading of each column.
         adapted.uses.clear();

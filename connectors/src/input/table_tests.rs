@@ -91,7 +91,8 @@ fn folders_that_a_filter_rules_out_are_not_read() {
     let files = [("day=10/a.csv", "v\n1\n"), ("day=8/a.parquet", "broken"), ("day=9/a.csv", "v,w\n2,3\n")];
     let after = |day, column| {
         let values = Arc::new(Int64Array::from(vec![day]));
-        let constraints = vec![Constraint { column: "day".into(), comparison: Comparison::Greater, values }];
+        let constraints =
+            vec![Constraint { column: "day".into(), comparison: Comparison::Greater, values, sieve: None }];
         in_folder(&files, &Demand { constraints, ..demand(&[("day", Number), (column, Number)]) })
     };
     assert_eq!(after(9, "v").unwrap(), ["10|1"]);

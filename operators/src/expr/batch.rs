@@ -5,9 +5,10 @@ use std::sync::Arc;
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Field, Schema, SchemaRef};
-use millrun_engine::{Demand, Result, Spelling, find_column, make_batch, same_name};
+use millrun_engine::{Demand, Result, Spelling, find_column, same_name};
 
 use super::{Bound, Expr, Item, Named, bind};
+use crate::batch::batch_of_own_types;
 
 /// What was bound to the schema of the last batch.
 #[derive(Clone, Debug)]
@@ -58,6 +59,7 @@ impl Filter {
 #[derive(Clone, Debug)]
 pub struct Project {
     items: Vec<Item>,
+    keys: usize,
     plan: Latest<(SchemaRef, Vec<Output>)>,
 }
 
@@ -70,7 +72,12 @@ enum Output {
 impl Project {
     /// A projection to `items`.
     pub fn new(items: Vec<Item>) -> Project {
-        Project { items, plan: Latest(None) }
+        Project { items, keys: 0, plan: Latest(None) }
+    }
+
+    /// Says that the first `keys` columns are only grouped by, so that text in them may be a dictionary in any batch.
+    pub fn with_keys(self, keys: usize) -> Project {
+        Project { keys, ..self }
     }
 
     /// The schema of the results for batches of `input`. A name that is taken gets a suffix, as in `v_1`.
@@ -81,11 +88,12 @@ impl Project {
     /// The selected columns of `batch`.
     pub fn apply(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
         let (schema, outputs) = self.plan.get(batch, |input| plan(&self.items, input))?;
-        let columns = outputs.iter().map(|output| match output {
+        let columns = outputs.iter().enumerate().map(|(place, output)| match output {
             Output::Passed(index) => Ok(batch.column(*index).clone()),
+            Output::Computed(bound) if place < self.keys => bound.evaluate_key(batch),
             Output::Computed(bound) => bound.evaluate(batch),
         });
-        make_batch(schema.clone(), columns.collect::<Result<_>>()?, batch.num_rows())
+        batch_of_own_types(schema, columns.collect::<Result<_>>()?, batch.num_rows())
     }
 }
 

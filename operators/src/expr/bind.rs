@@ -72,11 +72,20 @@ impl Bound {
 
     /// The value of each row of `batch`, which must have the schema that this was bound to.
     pub fn evaluate(&self, batch: &RecordBatch) -> Result<ArrayRef> {
+        self.values(batch, Node::evaluate)
+    }
+
+    /// As [`Bound::evaluate`], but text may be a dictionary.
+    pub(super) fn evaluate_key(&self, batch: &RecordBatch) -> Result<ArrayRef> {
+        self.values(batch, if *self.data_type() == TEXT { Node::evaluate_coded } else { Node::evaluate })
+    }
+
+    fn values(&self, batch: &RecordBatch, run: fn(&Node, &[ArrayRef], &BooleanBuffer) -> Outcome) -> Result<ArrayRef> {
         let rows = batch.num_rows();
         if rows == 0 {
             return Ok(new_empty_array(self.data_type()));
         }
-        let values = self.node.evaluate(batch.columns(), &BooleanBuffer::new_set(rows));
+        let values = run(&self.node, batch.columns(), &BooleanBuffer::new_set(rows));
         values.and_then(|values| rows::spread(&values, rows)).map_err(|cause| self.failure(cause))
     }
 

@@ -239,7 +239,7 @@ fn from_text(array: &ArrayRef, to: &DataType) -> Outcome {
 }
 
 fn to_text(array: &ArrayRef) -> Outcome {
-    fn spell<T: ArrowPrimitiveType>(array: &ArrayRef, write: fn(T::Native, &mut String)) -> Outcome {
+    fn spell<T: ArrowPrimitiveType>(array: &ArrayRef, write: impl Fn(T::Native, &mut String)) -> Outcome {
         let values = rows::values::<T>(array);
         rows::write(std::slice::from_ref(array), |row, out| {
             write(values.at(row), out);
@@ -248,6 +248,7 @@ fn to_text(array: &ArrayRef) -> Outcome {
     }
     let arguments = std::slice::from_ref(array);
     match array.data_type() {
+        Int64 => spell::<Int64Type>(array, |int, out| out.push_str(itoa::Buffer::new().format(int))),
         Float64 => spell::<Float64Type>(array, spelling::write_float),
         Float32 => spell::<Float32Type>(array, spelling::write_float),
         &TIME => spell::<Time64NanosecondType>(array, |nanos, out| spelling::write_clock(nanos.unsigned_abs(), out)),

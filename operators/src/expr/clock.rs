@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array};
+use arrow::array::{Array, ArrayRef, Int64Array};
 use arrow::datatypes::{DataType, IntervalMonthDayNano, TimeUnit};
 use chrono::{DateTime, Months, NaiveDateTime};
+use millrun_engine::{raw, vectorized};
 
+use super::coded::dictionary;
+use super::node::Node;
 use super::rows::{Outcome, cause};
 use super::spelling::{NANOS_PER_DAY, NANOS_PER_SECOND, SECONDS_PER_DAY};
 use super::types;
@@ -18,6 +21,42 @@ pub(super) fn ticks(timestamps: &ArrayRef) -> Outcome {
 /// The reverse of [`ticks`].
 pub(super) fn timestamps(ticks: Int64Array, data_type: &DataType) -> Outcome {
     arrow::compute::cast(&(Arc::new(ticks) as ArrayRef), data_type).map_err(cause)
+}
+
+/// `time`, for a function that gives one result throughout each period of `nanos`. Where a batch spans few periods,
+/// it becomes a dictionary of their starts.
+pub(super) fn by_period(time: Node, nanos: i64) -> Node {
+    let step = nanos / Clock::of(&time.data_type).nanos_per_tick();
+    if step <= 1 {
+        return time;
+    }
+    Node::kernel(time.data_type.clone(), [time], move |arguments| match periods(&arguments[0], step) {
+        Some((codes, starts)) => Ok(dictionary(codes.into(), timestamps(starts, arguments[0].data_type())?)),
+        None => Ok(arguments[0].clone()),
+    })
+}
+
+/// The number of each row's period of `step` ticks, and the start of each period, if they are far fewer than the rows.
+fn periods(times: &ArrayRef, step: i64) -> Option<(Vec<i32>, Int64Array)> {
+    let ticks = raw::<i64>(times);
+    let widen = |(low, high): (i64, i64), tick: i64| (low.min(tick), high.max(tick));
+    let (low, high) = match times.nulls() {
+        Some(nulls) => nulls.valid_indices().map(|row| ticks[row]).fold((i64::MAX, i64::MIN), widen),
+        None => vectorized(|| ticks.iter().copied().fold((i64::MAX, i64::MIN), widen)),
+    };
+    let first = low.checked_sub(low.rem_euclid(step))?;
+    let count = usize::try_from(high.checked_sub(first)? / step).ok().filter(|&last| last < ticks.len() / 4)? + 1;
+    // A product with the inverse is the quotient or one less, and far cheaper.
+    let inverse = u128::from(u64::MAX / step as u64);
+    let period = |tick: &i64| {
+        let offset = tick.wrapping_sub(first) as u64;
+        let guess = ((u128::from(offset) * inverse) >> 64) as u64;
+        (guess + u64::from(offset - guess * step as u64 >= step as u64)) as i32
+    };
+    let mut codes = if count == 1 { vec![0; ticks.len()] } else { ticks.iter().map(period).collect() };
+    times.nulls().iter().for_each(|nulls| (!nulls.inner()).set_indices().for_each(|row| codes[row] = count as i32));
+    let starts = (0..count as i64).map(|period| Some(first + period * step));
+    Some((codes, starts.chain(times.nulls().map(|_| None)).collect()))
 }
 
 /// The length of an interval in nanoseconds, with months of 30 days.

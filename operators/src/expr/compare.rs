@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
-use arrow::buffer::NullBuffer;
+use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::kernels::cmp;
 use arrow::compute::{and_kleene, or_kleene};
 use arrow::datatypes::DataType::{self, *};
-use arrow::datatypes::{Decimal128Type, Float64Type, IntervalMonthDayNanoType};
-use millrun_engine::Comparison;
+use arrow::datatypes::{ArrowNativeType, Decimal128Type, Float64Type, IntervalMonthDayNanoType};
+use millrun_engine::{Comparison, raw, vectorized};
 
 use super::clock;
 use super::node::Node;
@@ -19,7 +19,7 @@ use super::types::{self, INTERVAL, MAX_DIGITS};
 const SHORT_LIST: usize = 6;
 
 /// `array` in a form that Arrow's kernels order as SQL does.
-pub(super) fn ordered(array: &ArrayRef) -> Outcome {
+fn ordered(array: &ArrayRef) -> Outcome {
     Ok(match array.data_type() {
         Float32 => ordered(&arrow::compute::cast(array, &Float64).map_err(cause)?)?,
         Float64 => {
@@ -33,8 +33,43 @@ pub(super) fn ordered(array: &ArrayRef) -> Outcome {
     })
 }
 
-/// Compares two [`ordered`] arguments of one type.
+/// Which of `values` pass `test`, in a form that compiles to vectors.
+#[inline(always)]
+fn bits<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> BooleanBuffer {
+    let (blocks, rest) = values.as_chunks::<64>();
+    let mut words = vec![0_u64; blocks.len() + 1];
+    vectorized(|| {
+        for (word, block) in words.iter_mut().zip(blocks) {
+            *word =
+                block.iter().enumerate().fold(0, |word, (bit, &value)| word | u64::from(test(value)) << bit).to_le();
+        }
+    });
+    words[blocks.len()] = rest.iter().rfold(0_u64, |word, &value| word << 1 | u64::from(test(value))).to_le();
+    BooleanBuffer::new(words.into(), 0, values.len())
+}
+
+/// Compares numbers with one that is not NaN. What is neither below it nor equal to it is above, as a NaN must be.
+fn with_number<T: ArrowNativeType>(comparison: Comparison, left: &ArrayRef, right: T) -> BooleanArray {
+    use Comparison::*;
+    let values = raw::<T>(left);
+    let bits = match comparison {
+        Equal | NotEqual => bits(&values, |value| value == right),
+        Less | GreaterOrEqual => bits(&values, |value| value < right),
+        LessOrEqual | Greater => bits(&values, |value| value <= right),
+    };
+    let is_opposite = matches!(comparison, NotEqual | GreaterOrEqual | Greater);
+    BooleanArray::new(if is_opposite { !&bits } else { bits }, left.nulls().cloned())
+}
+
+/// Compares two arguments of one type.
 pub(super) fn holds(comparison: Comparison, left: &ArrayRef, right: &ArrayRef) -> Outcome<BooleanArray> {
+    match right.data_type() {
+        _ if right.len() != 1 || right.is_null(0) => {}
+        Int64 | Timestamp(..) => return Ok(with_number(comparison, left, raw::<i64>(right)[0])),
+        Date32 => return Ok(with_number(comparison, left, raw::<i32>(right)[0])),
+        Float64 if !raw::<f64>(right)[0].is_nan() => return Ok(with_number(comparison, left, raw::<f64>(right)[0])),
+        _ => {}
+    }
     let kernel = match comparison {
         Comparison::Equal => cmp::eq,
         Comparison::NotEqual => cmp::neq,
@@ -43,7 +78,7 @@ pub(super) fn holds(comparison: Comparison, left: &ArrayRef, right: &ArrayRef) -
         Comparison::Greater => cmp::gt,
         Comparison::GreaterOrEqual => cmp::gt_eq,
     };
-    kernel(&Operand(left), &Operand(right)).map_err(cause)
+    kernel(&Operand(&ordered(left)?), &Operand(&ordered(right)?)).map_err(cause)
 }
 
 pub(super) fn check_comparable(data_type: &DataType) -> Outcome<()> {
@@ -59,9 +94,7 @@ fn comparable(operands: Vec<Node>) -> Outcome<Vec<Node>> {
 }
 
 fn test(operands: Vec<Node>, kernel: impl Fn(&[ArrayRef]) -> Outcome<BooleanArray> + Send + Sync + 'static) -> Node {
-    Node::kernel(Boolean, operands, move |arguments| {
-        Ok(Arc::new(kernel(&arguments.iter().map(ordered).collect::<Outcome<Vec<_>>>()?)?))
-    })
+    Node::kernel(Boolean, operands, move |arguments| Ok(Arc::new(kernel(arguments)?)))
 }
 
 /// Compares the first argument with `other`, with `rows` results even if both are constants.
@@ -76,7 +109,7 @@ pub(super) fn compare(comparison: Comparison, operands: Vec<Node>) -> Outcome<No
 
 pub(super) fn is_distinct(operands: Vec<Node>) -> Outcome<Node> {
     Ok(test(comparable(operands)?, |arguments| {
-        cmp::distinct(&Operand(&arguments[0]), &Operand(&arguments[1])).map_err(cause)
+        cmp::distinct(&Operand(&ordered(&arguments[0])?), &Operand(&ordered(&arguments[1])?)).map_err(cause)
     }))
 }
 
@@ -95,7 +128,7 @@ pub(super) fn is_in(operands: Vec<Node>) -> Outcome<Node> {
     if let Some(list) = constants.filter(|list| hashable && list.len() > SHORT_LIST) {
         let set = Set::new(&list)?;
         operands.truncate(1);
-        return Ok(test(operands, move |arguments| Ok(set.look_up(&arguments[0]))));
+        return Ok(test(operands, move |arguments| Ok(set.look_up(&ordered(&arguments[0])?))));
     }
     Ok(test(operands, |arguments| {
         let rows = rows::count(arguments);

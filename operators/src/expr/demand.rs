@@ -1,8 +1,10 @@
 //! What an expression asks of the input, worked out before any column has a type.
 
-use arrow::array::{Array, ArrayRef};
+use std::sync::{Arc, OnceLock};
+
+use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Schema};
-use millrun_engine::{Comparison, Constraint, Demand, Usage, find_spelled};
+use millrun_engine::{Comparison, Constraint, Demand, Sieve, Usage, find_spelled};
 
 use super::functions::{self, Kind};
 use super::tree::{Arithmetic, Expr, Op};
@@ -107,6 +109,17 @@ impl Expr {
         }
     }
 
+    /// Notes in `demand` what a filter by this condition uses, and which rows it can do without.
+    pub fn demand_as_filter(&self, demand: &mut Demand) {
+        let (mut coded, known) = (std::mem::take(&mut demand.coded), demand.columns.len());
+        self.demand(Usage::Any, demand);
+        if !coded.is_empty() {
+            coded.extend(demand.columns[known..].iter().map(|(name, _)| name.clone()));
+        }
+        demand.coded = coded;
+        demand.constraints.extend(self.constraints());
+    }
+
     /// A copy that reads each column that it uses as text from the spelled twin of it, where `schema` has one.
     pub fn with_spellings(&self, usage: Usage, schema: &Schema) -> Expr {
         let prefix = Demand::spelled_name("");
@@ -160,8 +173,8 @@ impl Expr {
 
     /// The comparisons of a column with constants that hold in every row in which this condition is true.
     pub fn constraints(&self) -> Vec<Constraint> {
-        match (&self.op, self.operands.as_slice()) {
-            (Op::And, conditions) => conditions.iter().flat_map(Expr::constraints).collect(),
+        let mut constraints: Vec<Constraint> = match (&self.op, self.operands.as_slice()) {
+            (Op::And, conditions) => return conditions.iter().flat_map(Expr::constraints).collect(),
             (Op::Compare(comparison), [left, right]) => constraint(left, *comparison, [right])
                 .or_else(|| constraint(right, mirrored(*comparison), [left]))
                 .into_iter()
@@ -172,7 +185,22 @@ impl Expr {
                 .filter_map(|(comparison, bound)| constraint(subject, comparison, [bound]))
                 .collect(),
             _ => Vec::new(),
+        };
+        if let Some(first) = constraints.first_mut() {
+            first.sieve = Some(self.sieve(first.column.clone()));
         }
+        constraints
+    }
+
+    /// This condition as a test of `column`. Where it fails or needs another column, that is left to the filter.
+    fn sieve(&self, column: String) -> Sieve {
+        let (condition, bound) = (self.clone(), OnceLock::new());
+        Sieve(Arc::new(move |values| {
+            let batch = RecordBatch::try_from_iter_with_nullable([(&column, values.clone(), true)]).ok()?;
+            let bind = || (values.data_type().clone(), condition.bind_condition(batch.schema_ref()).ok());
+            let (data_type, bound) = bound.get_or_init(bind);
+            bound.as_ref().filter(|_| data_type == values.data_type())?.select(&batch).ok()
+        }))
     }
 }
 
@@ -199,5 +227,5 @@ fn constraint<'a>(
     let values: Vec<ArrayRef> =
         values.iter().map(|value| super::cast::strict(value, &to).ok()).collect::<Option<_>>()?;
     let values = arrow::compute::concat(&values.iter().map(AsRef::as_ref).collect::<Vec<_>>()).ok()?;
-    Some(Constraint { column, comparison, values })
+    Some(Constraint { column, comparison, values, sieve: None })
 }

@@ -7,6 +7,7 @@ mod batch;
 mod bind;
 mod cast;
 mod clock;
+mod coded;
 mod compare;
 mod demand;
 mod functions;

@@ -2,6 +2,8 @@
 //!
 //! `case`, `coalesce`, `and` and `or` must not fail on rows that they don't select. Rather than gather those rows,
 //! every operand runs on the whole batch, and a kernel that fails is run again with the unwanted rows made null.
+//!
+//! Values may pass from kernel to kernel as a dictionary of the node's type: see [`super::coded`].
 
 use std::sync::Arc;
 
@@ -12,8 +14,10 @@ use arrow::array::{
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{and_kleene, nullif, or_kleene};
-use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
+use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int32Type, Int64Type};
+use millrun_engine::vectorized;
 
+use super::coded::{Coded, Memo, unpacked};
 use super::rows::{self, Operand, Outcome, cause};
 use super::types::MAX_DIGITS;
 
@@ -30,7 +34,7 @@ pub(super) struct Node {
 pub(super) enum Step {
     Column(usize),
     Constant(ArrayRef),
-    Kernel(Arc<Kernel>),
+    Kernel(Arc<Kernel>, Memo),
     And,
     Or,
     /// Pairs of a condition and a result, then the last resort.
@@ -55,7 +59,7 @@ impl Node {
         operands: impl Into<Vec<Node>>,
         kernel: impl Fn(&[ArrayRef]) -> Outcome + Send + Sync + 'static,
     ) -> Node {
-        Node::new(data_type, Step::Kernel(Arc::new(kernel)), operands.into())
+        Node::new(data_type, Step::Kernel(Arc::new(kernel), Memo::default()), operands.into())
     }
 
     pub(super) fn constant(value: ArrayRef) -> Node {
@@ -95,20 +99,40 @@ impl Node {
 
     /// The value of each row, or one value for all. Those of the rows that are not `wanted` mean nothing.
     pub(super) fn evaluate(&self, columns: &[ArrayRef], wanted: &BooleanBuffer) -> Outcome {
+        let values = self.evaluate_coded(columns, wanted)?;
+        if *values.data_type() == self.data_type { Ok(values) } else { unpacked(values) }
+    }
+
+    /// As [`Node::evaluate`], but the values may be a dictionary, in which only entries are null.
+    pub(super) fn evaluate_coded(&self, columns: &[ArrayRef], wanted: &BooleanBuffer) -> Outcome {
         match &self.step {
             Step::Constant(value) => Ok(value.clone()),
             _ if wanted.set_indices().next().is_none() => Ok(new_null_array(&self.data_type, 1)),
             Step::Column(index) => Ok(columns[*index].clone()),
-            Step::Kernel(kernel) => {
+            Step::Kernel(kernel, memo) => {
                 let mut arguments = Vec::with_capacity(self.operands.len());
                 for operand in &self.operands {
-                    arguments.push(operand.evaluate(columns, wanted)?);
+                    arguments.push(operand.evaluate_coded(columns, wanted)?);
                 }
-                kernel(&arguments).or_else(|_| kernel(&only(wanted, &arguments)?))
+                self.run(kernel.as_ref(), memo, arguments, wanted)
             }
             Step::And | Step::Or => self.connect(columns, wanted),
             Step::Case | Step::Coalesce => self.choose(columns, wanted),
         }
+    }
+
+    fn run(&self, kernel: &Kernel, memo: &Memo, arguments: Vec<ArrayRef>, wanted: &BooleanBuffer) -> Outcome {
+        let varying = self.operands.iter().enumerate().filter(|(_, operand)| operand.as_constant().is_none());
+        let coded = varying.map(|(place, operand)| {
+            let nullable = matches!(operand.data_type, DataType::Dictionary(..));
+            Some(Coded { place, array: arguments[place].as_dictionary_opt()?, nullable })
+        });
+        if let Some(results) = coded.collect::<Option<Vec<_>>>().and_then(|coded| memo.run(kernel, &arguments, &coded))
+        {
+            return Ok(results);
+        }
+        let arguments = arguments.into_iter().map(unpacked).collect::<Outcome<Vec<_>>>()?;
+        kernel(&arguments).or_else(|_| kernel(&only(wanted, &arguments)?))
     }
 
     /// The rows of `batch` in which this condition is true. Unlike `and` as a value, it is done with a row at a null.
@@ -185,15 +209,44 @@ pub(super) fn blend(mask: &BooleanBuffer, yes: &ArrayRef, no: &ArrayRef) -> Outc
         let rows = mask.len();
         let present = &(mask & &rows::present(yes, rows)) | &(&!mask & &rows::present(no, rows));
         let nulls = Some(NullBuffer::new(present)).filter(|nulls| nulls.null_count() > 0);
-        let sides = [rows::values::<T>(no), rows::values::<T>(yes)];
-        let values = (0..rows).map(|row| sides[usize::from(mask.value(row))].at(row)).collect();
-        Ok(Arc::new(PrimitiveArray::<T>::new(values, nulls).with_data_type(yes.data_type().clone())))
+        let ([yes_values, no_values], mut values) =
+            ([yes, no].map(|side| side.as_primitive::<T>().values()), Vec::new());
+        match no_values[..] {
+            [one] => values.resize(rows, one),
+            _ => values.extend_from_slice(no_values),
+        }
+        match yes_values[..] {
+            [one] => overlay(mask, std::iter::repeat(&[one; 32][..]), &mut values),
+            _ => overlay(mask, yes_values.chunks(32), &mut values),
+        }
+        Ok(Arc::new(PrimitiveArray::<T>::new(values.into(), nulls).with_data_type(yes.data_type().clone())))
     }
     match yes.data_type() {
         DataType::Null => Ok(yes.clone()),
+        DataType::Int32 => numbers::<Int32Type>(mask, yes, no),
         DataType::Int64 => numbers::<Int64Type>(mask, yes, no),
         DataType::Float64 => numbers::<Float64Type>(mask, yes, no),
         DataType::Decimal128(..) => numbers::<Decimal128Type>(mask, yes, no),
         _ => zip(&BooleanArray::new(mask.clone(), None), &Operand(yes), &Operand(no)).map_err(cause),
+    }
+}
+
+/// Sets the rows of `mask` from `blocks` of 32 values.
+fn overlay<'a, T: Copy + 'a>(mask: &BooleanBuffer, blocks: impl Iterator<Item = &'a [T]>, values: &mut [T]) {
+    let chunks = mask.bit_chunks();
+    let words = chunks.iter_padded().flat_map(|word| [word as u32, (word >> 32) as u32]);
+    for ((word, block), values) in words.zip(blocks).zip(values.chunks_mut(32)) {
+        if let (Ok(block), Ok(values)) = (<&[T; 32]>::try_from(block), <&mut [T; 32]>::try_from(&mut *values)) {
+            vectorized(|| overlay_block(word, block, values));
+        } else {
+            overlay_block(word, block, values);
+        }
+    }
+}
+
+#[inline(always)]
+fn overlay_block<T: Copy>(word: u32, block: &[T], values: &mut [T]) {
+    for (bit, (value, &new)) in values.iter_mut().zip(block).enumerate() {
+        *value = std::hint::select_unpredictable(word >> bit & 1 != 0, new, *value);
     }
 }

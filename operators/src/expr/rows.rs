@@ -4,12 +4,16 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, ArrowPrimitiveType, AsArray, BooleanArray, Datum, PrimitiveArray, StringViewArray,
-    StringViewBuilder, UInt32Array,
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, BooleanArray, Datum, PrimitiveArray, StringViewArray, UInt32Array,
 };
-use arrow::buffer::{BooleanBuffer, NullBuffer};
+use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
 use arrow::error::ArrowError;
-use millrun_engine::printable;
+use millrun_engine::{INLINE, printable};
+
+use crate::views::view_of;
+
+/// Text is written to buffers of about this size, so that none is copied to grow or nears the 4 GiB of a view.
+const BUFFER_BYTES: usize = 128 << 10;
 
 /// How much of an expression or a value an error message shows.
 const EXCERPT_CHARACTERS: usize = 200;
@@ -124,37 +128,53 @@ pub(super) fn test(arguments: &[ArrayRef], mut holds: impl FnMut(usize) -> bool)
     Arc::new(BooleanArray::new(bits, nulls))
 }
 
-/// A text, written to an empty buffer, for each of `rows` rows but the `nulls`.
+/// A text, appended to a buffer, for each of `rows` rows but the `nulls`.
 pub(super) fn write_rows(
     rows: usize,
     nulls: Option<NullBuffer>,
     mut write: impl FnMut(usize, &mut String) -> Outcome<()>,
 ) -> Outcome {
-    let mut builder = StringViewBuilder::with_capacity(rows);
-    let mut buffer = String::new();
-    for row in 0..rows {
-        if is_null(&nulls, row) {
-            builder.append_null();
-        } else {
-            buffer.clear();
-            write(row, &mut buffer)?;
-            builder.try_append_value(&buffer).map_err(cause)?;
+    let (mut views, mut buffers, mut buffer) = (vec![0; rows], Vec::new(), String::new());
+    for (row, view) in views.iter_mut().enumerate().filter(|(row, _)| !is_null(&nulls, *row)) {
+        if buffer.len() > BUFFER_BYTES - BUFFER_BYTES / 16 {
+            buffers
+                .push(Buffer::from(std::mem::replace(&mut buffer, String::with_capacity(BUFFER_BYTES)).into_bytes()));
+        }
+        let start = buffer.len();
+        write(row, &mut buffer)?;
+        if buffer.len() > i32::MAX as usize {
+            return Err("a text is longer than 2 GiB".to_string());
+        }
+        let text = &buffer[start..];
+        *view = view_of(text.as_bytes(), buffers.len() as u32, start as u32);
+        if text.len() <= INLINE {
+            buffer.truncate(start);
         }
     }
-    Ok(Arc::new(builder.finish()))
+    buffers.push(buffer.into_bytes().into());
+    // SAFETY: each view is of text that is within it, or that was appended to its buffer and left there.
+    Ok(Arc::new(unsafe { StringViewArray::new_unchecked(views.into(), buffers.into(), nulls) }))
 }
 
-/// A text, written to an empty buffer, for each row in which no argument is null.
+/// A text, appended to a buffer, for each row in which no argument is null.
 pub(super) fn write(arguments: &[ArrayRef], write: impl FnMut(usize, &mut String) -> Outcome<()>) -> Outcome {
     write_rows(count(arguments), nulls(arguments), write)
 }
 
-/// A borrowed text for each row in which no argument is null.
-pub(super) fn slice<'a>(arguments: &[ArrayRef], mut part: impl FnMut(usize) -> &'a str) -> Outcome {
+/// A part of the first argument, for each row in which no argument is null. Long ones are not copied.
+pub(super) fn slice(arguments: &[ArrayRef], mut part: impl FnMut(usize, &str) -> &str) -> Outcome {
     let (rows, nulls) = (count(arguments), nulls(arguments));
-    let mut builder = StringViewBuilder::with_capacity(rows);
-    (0..rows).for_each(|row| builder.append_option((!is_null(&nulls, row)).then(|| part(row))));
-    Ok(Arc::new(builder.finish()))
+    let wholes = spread(&arguments[0], rows)?;
+    let (wholes, mut views) = (wholes.as_string_view(), vec![0; rows]);
+    for (row, view) in views.iter_mut().enumerate().filter(|(row, _)| !is_null(&nulls, *row)) {
+        let (whole, place) = (wholes.value(row), wholes.views()[row]);
+        let part = part(row, whole);
+        let start = part.as_ptr().addr().wrapping_sub(whole.as_ptr().addr());
+        assert!(part.len() <= INLINE || whole.len().checked_sub(start).is_some_and(|rest| part.len() <= rest));
+        *view = view_of(part.as_bytes(), (place >> 64) as u32, ((place >> 96) as u32).wrapping_add(start as u32));
+    }
+    // SAFETY: each view is of text that is within it, or that was just checked to lie within a value of these buffers.
+    Ok(Arc::new(unsafe { StringViewArray::new_unchecked(views.into(), wholes.data_buffers().to_vec().into(), nulls) }))
 }
 
 /// Runs `operation` over two arguments, null rows included, so that the loop has no exit and can be vectorized.

@@ -17,10 +17,13 @@ use super::values::{Numbers, Strings, Values};
 use super::{cut_off, miscounted, pages, snappy};
 use crate::{Outcome, SLICE_ROWS};
 
+/// Values between nulls are moved a run at a time if the runs are this long on average.
+const SHORTEST_COPIED_RUN: usize = 16;
+
 /// One column of a row group.
 pub(super) trait Column: Send {
-    /// Passes over the first `rows` rows.
-    fn skip(&mut self, rows: usize) -> Outcome<()>;
+    /// Passes over the next `rows` rows, which costs nothing until later ones are read.
+    fn skip(&mut self, rows: usize);
 
     /// The next `rows` rows.
     fn read(&mut self, rows: usize) -> Outcome<ArrayRef>;
@@ -109,9 +112,13 @@ struct Flat<V: Values> {
     pages: Pages,
     values: V,
     is_key: bool,
+    /// The dictionary's page and its number of entries, until a page needs it.
+    packed_dictionary: Option<(Bytes, usize)>,
     dictionary: Option<Vec<V::Item>>,
     /// The dictionary as an array, if the column is a key.
     entries: Option<ArrayRef>,
+    /// The rows to pass over before the next read.
+    skipped: usize,
     rows_left: usize,
     levels: Hybrid,
     stored: Stored,
@@ -122,7 +129,19 @@ struct Flat<V: Values> {
 impl<V: Values> Flat<V> {
     fn boxed(pages: Pages, values: V, is_key: bool) -> Box<dyn Column> {
         let (levels, stored, codes) = (Hybrid::default(), Stored::Plain(Bytes::new()), Vec::new());
-        Box::new(Flat { pages, values, is_key, dictionary: None, entries: None, rows_left: 0, levels, stored, codes })
+        Box::new(Flat {
+            pages,
+            values,
+            is_key,
+            packed_dictionary: None,
+            dictionary: None,
+            entries: None,
+            skipped: 0,
+            rows_left: 0,
+            levels,
+            stored,
+            codes,
+        })
     }
 
     fn load_page(&mut self) -> Outcome<()> {
@@ -133,7 +152,9 @@ impl<V: Values> Flat<V> {
         };
         let (rows, encoding, levels, mut data) = match self.pages.reader.get_next_page()?.ok_or_else(miscounted)? {
             Page::DictionaryPage { buf, num_values, .. } => {
-                return self.load_dictionary(self.pages.unpacked(buf)?, num_values as usize);
+                let earlier = self.packed_dictionary.replace((buf, num_values as usize));
+                let is_first = earlier.is_none() && self.dictionary.is_none();
+                return if is_first { Ok(()) } else { Err("a column has two dictionaries".into()) };
             }
             Page::DataPage { buf, num_values, encoding, .. } if !self.pages.nullable => {
                 (num_values, encoding, Bytes::new(), self.pages.unpacked(buf)?)
@@ -162,6 +183,7 @@ impl<V: Values> Flat<V> {
         self.stored = match encoding {
             Encoding::PLAIN => Stored::Plain(data),
             Encoding::PLAIN_DICTIONARY | Encoding::RLE_DICTIONARY => {
+                self.load_dictionary()?;
                 // A page of nulls may have no bytes at all.
                 let width = data.try_get_u8().unwrap_or(0);
                 Stored::Codes(Hybrid::new(data, width)?)
@@ -171,16 +193,30 @@ impl<V: Values> Flat<V> {
         Ok(())
     }
 
-    fn load_dictionary(&mut self, mut page: Bytes, count: usize) -> Outcome<()> {
-        if self.dictionary.is_some() {
-            return Err("a column has two dictionaries".into());
-        }
+    fn load_dictionary(&mut self) -> Outcome<()> {
+        let Some((page, count)) = self.packed_dictionary.take() else { return Ok(()) };
         // Entries are kept only once they are known to be sound.
         let mut dictionary = Vec::new();
-        self.values.read(&mut page, count, &mut dictionary)?;
+        self.values.read(&mut self.pages.unpacked(page)?, count, &mut dictionary)?;
         self.dictionary = Some(dictionary);
         self.values.keep();
         Ok(())
+    }
+
+    /// Passes over the rows that were skipped. Of their pages, only one that has later rows too is unpacked.
+    fn catch_up(&mut self) -> Outcome<()> {
+        let mut rows = std::mem::take(&mut self.skipped);
+        if rows >= self.rows_left {
+            rows -= std::mem::take(&mut self.rows_left);
+        }
+        while rows > 0 && self.rows_left == 0 {
+            let page = self.pages.reader.peek_next_page()?.ok_or_else(miscounted)?;
+            match page.num_levels.filter(|&page_rows| !page.is_dict && page_rows <= rows) {
+                Some(page_rows) => rows -= self.pages.reader.skip_next_page().map(|()| page_rows)?,
+                None => self.load_page()?,
+            }
+        }
+        (0..rows).step_by(SLICE_ROWS).try_for_each(|start| self.read(SLICE_ROWS.min(rows - start)).map(drop))
     }
 
     /// Reads which of the next `rows` rows have a value, and says how many do.
@@ -224,18 +260,12 @@ impl<V: Values> Flat<V> {
 }
 
 impl<V: Values> Column for Flat<V> {
-    fn skip(&mut self, mut rows: usize) -> Outcome<()> {
-        while rows > 0 && self.rows_left == 0 {
-            let page = self.pages.reader.peek_next_page()?.ok_or_else(miscounted)?;
-            match page.num_levels.filter(|&page_rows| !page.is_dict && page_rows <= rows) {
-                Some(page_rows) => rows -= self.pages.reader.skip_next_page().map(|()| page_rows)?,
-                None => self.load_page()?,
-            }
-        }
-        (0..rows).step_by(SLICE_ROWS).try_for_each(|start| self.read(SLICE_ROWS.min(rows - start)).map(drop))
+    fn skip(&mut self, rows: usize) {
+        self.skipped += rows;
     }
 
     fn read(&mut self, rows: usize) -> Outcome<ArrayRef> {
+        self.catch_up()?;
         let (mut items, mut valid) = (Vec::with_capacity(rows), BooleanBufferBuilder::new(rows));
         while valid.len() < rows {
             while self.rows_left == 0 {
@@ -265,6 +295,14 @@ impl<V: Values> Column for Flat<V> {
 fn spread<T: Copy + Default>(items: Vec<T>, nulls: Option<&NullBuffer>) -> Vec<T> {
     let Some(nulls) = nulls else { return items };
     let mut rows = vec![T::default(); nulls.len()];
-    nulls.valid_indices().zip(items).for_each(|(row, item)| rows[row] = item);
+    if nulls.null_count() > nulls.len() / SHORTEST_COPIED_RUN {
+        nulls.valid_indices().zip(items).for_each(|(row, item)| rows[row] = item);
+        return rows;
+    }
+    let mut moved = 0;
+    for (start, end) in nulls.valid_slices() {
+        rows[start..end].copy_from_slice(&items[moved..][..end - start]);
+        moved += end - start;
+    }
     rows
 }

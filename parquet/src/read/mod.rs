@@ -9,9 +9,10 @@ mod values;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{Field, Schema};
-use millrun_engine::BoxError;
+use millrun_engine::{BoxError, Sieve};
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader, RowSelection};
 use parquet::arrow::{ProjectionMask, parquet_to_arrow_field_levels};
 use parquet::file::reader::ChunkReader;
@@ -23,6 +24,11 @@ pub struct RowGroupReader {
     /// Each column's name and, if it is flat, its decoder.
     columns: Vec<(String, Option<Box<dyn flat::Column>>)>,
     others: Option<ParquetRecordBatchReader>,
+    /// Tests of columns, by their place in a batch.
+    sieves: Vec<(usize, Sieve)>,
+    /// How many batches in a row have passed the sieves, and how many more will not be tested.
+    streak: usize,
+    untested: usize,
     rows_left: usize,
     batch_rows: usize,
 }
@@ -45,7 +51,7 @@ impl RowGroupReader {
             let open = |leaf| flat::open(&file, group.column(leaf), field.data_type(), is_key);
             let mut flat = leaf.map(open).transpose()?.flatten();
             match &mut flat {
-                Some(flat) => flat.skip(rows.start)?,
+                Some(flat) => flat.skip(rows.start),
                 None => others.push(column),
             }
             decoders.push((field.name().clone(), flat));
@@ -59,23 +65,74 @@ impl RowGroupReader {
             let pages = pages::Group { file: &file, footer: footer.metadata(), index };
             ParquetRecordBatchReader::try_new_with_row_groups(&levels, &pages, batch_rows, selection)
         });
-        Ok(RowGroupReader { columns: decoders, others: others.transpose()?, rows_left: rows.len(), batch_rows })
+        let (others, rows_left) = (others.transpose()?, rows.len());
+        Ok(RowGroupReader {
+            columns: decoders,
+            others,
+            sieves: Vec::new(),
+            streak: 0,
+            untested: 0,
+            rows_left,
+            batch_rows,
+        })
+    }
+
+    /// Tests these columns first, each given by its place in a batch. If no row of a batch passes all the tests, the
+    /// other columns may be left undecoded, and then the batch has its number of rows but no columns.
+    pub fn sifting(self, sieves: Vec<(usize, Sieve)>) -> RowGroupReader {
+        RowGroupReader { sieves, ..self }
     }
 
     fn read(&mut self, rows: usize) -> Outcome<RecordBatch> {
         let others = self.others.as_mut().and_then(Iterator::next).transpose()?;
         let mut others = others.iter().filter(|batch| batch.num_rows() == rows).flat_map(RecordBatch::columns).cloned();
+        let other = |(_, flat): &(_, Option<_>)| if flat.is_none() { others.next() } else { None };
+        let mut decoded: Vec<Option<ArrayRef>> = self.columns.iter().map(other).collect();
+        let is_wanted = self.sift(rows, &mut decoded)?;
         let (mut fields, mut arrays) = (Vec::new(), Vec::new());
-        for (name, flat) in &mut self.columns {
-            let array = match flat {
-                Some(flat) => flat.read(rows)?,
-                None => others.next().ok_or_else(miscounted)?,
-            };
-            fields.push(Field::new(&*name, array.data_type().clone(), true));
-            arrays.push(array);
+        for ((name, flat), mut array) in self.columns.iter_mut().zip(decoded) {
+            if is_wanted {
+                let array = decode(flat, rows, &mut array)?;
+                fields.push(Field::new(&*name, array.data_type().clone(), true));
+                arrays.push(array.clone());
+            } else if let (Some(flat), None) = (flat, array) {
+                flat.skip(rows);
+            }
         }
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
         Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options)?)
+    }
+
+    /// Whether any of the next `rows` rows may be wanted.
+    fn sift(&mut self, rows: usize, decoded: &mut [Option<ArrayRef>]) -> Outcome<bool> {
+        if self.sieves.is_empty() || self.untested > 0 {
+            self.untested = self.untested.saturating_sub(1);
+            return Ok(true);
+        }
+        let mut passing = BooleanBuffer::new_set(rows);
+        for (place, Sieve(test)) in &self.sieves {
+            let Some(own) = test(decode(&mut self.columns[*place].1, rows, &mut decoded[*place])?) else { continue };
+            passing = &passing & &own;
+            if passing.set_indices().next().is_none() {
+                self.streak = 0;
+                return Ok(false);
+            }
+        }
+        // The filter tests these rows again, so a sieve that stops nothing is used ever more rarely.
+        (self.untested, self.streak) = (self.streak, self.streak + 1);
+        Ok(true)
+    }
+}
+
+/// The next `rows` rows of a column, which are read into `array` unless it has them.
+fn decode<'a>(
+    flat: &mut Option<Box<dyn flat::Column>>,
+    rows: usize,
+    array: &'a mut Option<ArrayRef>,
+) -> Outcome<&'a ArrayRef> {
+    match array {
+        Some(array) => Ok(array),
+        None => Ok(array.insert(flat.as_mut().ok_or_else(miscounted)?.read(rows)?)),
     }
 }
 

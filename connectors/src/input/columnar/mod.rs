@@ -117,6 +117,7 @@ impl Columnar {
             // All tasks must cut the file alike.
             request.lanes = 1;
         }
+        let columns = request.columns.len();
         let mut portions = guard(&entry, || list_portions(file, size, &self.schema, request))?;
         // Skipped columns and rows count as read, so that progress ends at the size on disk.
         let mut uncounted = entry.size().unwrap_or(size);
@@ -128,7 +129,7 @@ impl Columnar {
             let progress = portion.iter().flatten().next().map_or(uncounted, |portion| portion.bytes.min(uncounted));
             uncounted -= progress;
             bytes.add(progress as usize);
-            Some(portion?.map_or_else(failed, |portion| split(entry.clone(), portion, rows.clone())))
+            Some(portion?.map_or_else(failed, |portion| split(entry.clone(), portion, columns, rows.clone())))
         })))
     }
 }
@@ -147,18 +148,20 @@ fn failed(error: Error) -> Split {
     Box::new(iter::once(Err(error)))
 }
 
-fn split(entry: Arc<Entry>, portion: Portion, rows: Counter) -> Split {
+/// A batch that lacks the `columns` stands for rows that a sieve has stopped. They are only counted.
+fn split(entry: Arc<Entry>, portion: Portion, columns: usize, rows: Counter) -> Split {
     let mut line = portion.start + 1;
     let opened = iter::once_with(portion.open);
     let mut batches = opened.flat_map(|batches| batches.unwrap_or_else(|cause| Box::new(iter::once(Err(cause)))));
-    Box::new(iter::from_fn(move || {
+    let pieces = iter::from_fn(move || {
         Some(guard(&entry, || batches.next().transpose()).transpose()?.map(|batch| {
             let origin = entry.origin(0, line);
             line += batch.num_rows() as u64;
             rows.add(batch.num_rows());
             (batch, origin)
         }))
-    }))
+    });
+    Box::new(pieces.filter(move |piece| !piece.as_ref().is_ok_and(|(batch, _)| batch.num_columns() < columns)))
 }
 
 /// Names the file in an error. The decoders also panic on some kinds of damage.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::AsArray;
 use arrow::datatypes::{DataType, Fields, IntervalUnit, IntervalYearMonthType, Schema, TimeUnit};
 use bytes::Bytes;
-use millrun_engine::TEXT;
+use millrun_engine::{Sieve, TEXT};
 use millrun_parquet::RowGroupReader;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
@@ -19,7 +19,7 @@ use parquet::file::reader::{ChunkReader, Length};
 
 use super::super::positioned::{Handle, append_at, read_at};
 use super::super::prune::may_match;
-use super::{Batches, Decoded, Portion, Portions, Request, check_unchanged};
+use super::{Batches, Decoded, Portion, Portions, Request, check_unchanged, conform};
 
 /// Each part of a row group decodes the dictionary and its first page again, so a part has at least this
 /// many values, and this many rows.
@@ -190,7 +190,19 @@ impl Reader {
         if columns.iter().any(|&(column, _)| self.footer.schema().field(column).data_type().is_decimal()) {
             batch_rows = batch_rows.min(DECIMAL_BATCH_ROWS);
         }
-        Ok(Box::new(RowGroupReader::new(self.file_for(group), &self.footer, (index, rows), columns, batch_rows)?))
+        let reader = RowGroupReader::new(self.file_for(group), &self.footer, (index, rows), columns, batch_rows)?;
+        Ok(Box::new(reader.sifting(self.sieves())))
+    }
+
+    /// The filter's tests, each with the place of its column among those read, if there is another column to spare.
+    fn sieves(&self) -> Vec<(usize, Sieve)> {
+        let Request { columns, constraints, .. } = &self.request;
+        let sieves = constraints.iter().filter(|_| columns.len() > 1).filter_map(|(index, seen_as, constraint)| {
+            let (Sieve(test), seen_as) = (constraint.sieve.clone()?, seen_as.clone());
+            let sieve = Sieve(Arc::new(move |values| test(&conform(values, &seen_as).ok()?)));
+            Some((columns.iter().position(|column| column.0 == *index)?, sieve))
+        });
+        sieves.collect()
     }
 
     /// The file, told which of its bytes are wanted for `group`.

@@ -111,7 +111,7 @@ fn a_large_row_group_is_shared_among_the_lanes() {
 fn row_groups_that_a_filter_rules_out_are_skipped() {
     let folder = Folder::with(&[("a.parquet", stored(&varied(30), "parquet", 10))]);
     let values = Arc::new(Int64Array::from(vec![3, 25]));
-    let constraints = vec![Constraint { column: "N".into(), comparison: Comparison::Equal, values }];
+    let constraints = vec![Constraint { column: "N".into(), comparison: Comparison::Equal, values, sieve: None }];
     let demand = Demand { constraints, ..demand(&[("n", Usage::Number)]) };
     let expected: Vec<String> = (0..10).chain(20..30).map(|n| n.to_string()).collect();
     assert_eq!(read(&Input::new(folder.path("")), &demand, &context(2, None)).unwrap(), expected);

@@ -1,12 +1,15 @@
 //! Functions that give one of their arguments.
 
-use arrow::array::AsArray;
+use std::sync::Arc;
+
+use arrow::array::{AsArray, Int32Array};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::nullif;
-use arrow::datatypes::DataType;
+use arrow::compute::{concat, nullif};
+use arrow::datatypes::{DataType, Int32Type};
 use millrun_engine::{Comparison, TEXT};
 
-use crate::expr::compare::{self, check_comparable, holds, ordered};
+use crate::expr::coded::{dictionary, unpacked};
+use crate::expr::compare::{self, check_comparable, holds};
 use crate::expr::node::{Node, Step, blend};
 use crate::expr::rows::{self, Outcome, cause};
 use crate::expr::types;
@@ -34,9 +37,23 @@ pub(in crate::expr) fn case(operands: Vec<Node>) -> Outcome<Node> {
         }
     }
     let (data_type, results) = alike(results)?;
-    let mut conditions = conditions.into_iter();
+    let constants: Option<Vec<_>> = results.iter().map(|result| Some(result.as_constant()?.as_ref())).collect();
+    let Some(labels) = constants.filter(|_| data_type == TEXT) else { return Ok(arms(conditions, results)) };
+    // Labels are chosen by their number, and stay a dictionary.
+    let labels = concat(&labels).map_err(cause)?;
+    let numbers = (0..labels.len() as i32).map(|number| Node::constant(Arc::new(Int32Array::from(vec![number]))));
+    Ok(Node::kernel(TEXT, [arms(conditions, numbers.collect())], move |arguments| {
+        // A row that is not wanted may have a null, over some number.
+        let codes = Int32Array::new(arguments[0].as_primitive::<Int32Type>().values().clone(), None);
+        let chosen = dictionary(codes, labels.clone());
+        if chosen.len() == 1 { unpacked(chosen) } else { Ok(chosen) }
+    }))
+}
+
+fn arms(conditions: Vec<Node>, results: Vec<Node>) -> Node {
+    let (data_type, mut conditions) = (results[0].data_type.clone(), conditions.into_iter());
     let operands = results.into_iter().flat_map(|result| conditions.next().into_iter().chain([result]));
-    Ok(Node::new(data_type, Step::Case, operands.collect()))
+    Node::new(data_type, Step::Case, operands.collect())
 }
 
 pub(super) fn null_if(arguments: Vec<Node>) -> Outcome<Node> {
@@ -63,7 +80,7 @@ pub(super) fn extreme(arguments: Vec<Node>, beats: Comparison) -> Outcome<Node> 
     Ok(Node::kernel(data_type, arguments, move |arguments| {
         let rows = rows::count(arguments);
         arguments[1..].iter().try_fold(rows::spread(&arguments[0], rows)?, |best, next| {
-            let better = holds(beats, &ordered(next)?, &ordered(&best)?)?;
+            let better = holds(beats, next, &best)?;
             let taken = &rows::present(next, rows) & &(better.values() | &!&rows::present(&best, rows));
             blend(&taken, next, &best)
         })

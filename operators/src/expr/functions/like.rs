@@ -21,7 +21,7 @@ enum Matcher {
 
 impl Matcher {
     fn new(pattern: &str, ignore_case: bool, escape: Option<char>) -> Outcome<Matcher> {
-        let (mut pieces, mut piece, mut regex) = (Vec::new(), String::new(), String::from("(?s)^"));
+        let (mut pieces, mut piece, mut regex) = (Vec::new(), String::new(), String::new());
         let mut plain = !ignore_case;
         let mut characters = pattern.chars();
         while let Some(c) = characters.next() {
@@ -46,7 +46,12 @@ impl Matcher {
         }
         Ok(match pieces.split_first() {
             _ if !plain => {
-                let regex = RegexBuilder::new(&(regex + "$")).case_insensitive(ignore_case).build();
+                // Open ends let the search skip ahead to a literal. A `*` that is text has a backslash before it.
+                let (inner, anchor) =
+                    (regex.trim_start_matches(".*").trim_end_matches(".*"), |open, at| if open { "" } else { at });
+                let (start, end) = (anchor(regex.starts_with(".*"), "^"), anchor(regex.ends_with(".*"), "$"));
+                let regex =
+                    RegexBuilder::new(&format!("(?s){start}{inner}{end}")).case_insensitive(ignore_case).build();
                 Matcher::Regex(regex.map_err(|error| format!("the pattern '{}': {error}", excerpt(pattern)))?)
             }
             None => Matcher::Exact(piece),
@@ -62,7 +67,11 @@ impl Matcher {
             Matcher::Exact(whole) => text == whole,
             Matcher::Regex(regex) => regex.is_match(text),
             Matcher::Pieces { first, middle, last } => {
-                let Some(rest) = text.strip_prefix(first).and_then(|rest| rest.strip_suffix(last)) else {
+                // Comparing with nothing would still cost a call.
+                let rest = if first.is_empty() { Some(text) } else { text.strip_prefix(first) };
+                let Some(rest) =
+                    rest.and_then(|rest| if last.is_empty() { Some(rest) } else { rest.strip_suffix(last) })
+                else {
                     return false;
                 };
                 let mut rest = rest.as_bytes();

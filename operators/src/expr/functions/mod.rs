@@ -1,9 +1,11 @@
 //! The functions: their names, what they take and what they give.
 
 mod choice;
+mod letter_case;
 mod like;
 mod number;
 mod pattern;
+mod runs;
 mod text;
 mod time;
 mod time_format;
@@ -95,8 +97,8 @@ static FUNCTIONS: &[Function] = &[
     function("isnan", &[Float], 0, Any, |_, a| Ok(number::test(a, f64::is_nan))),
     function("isinf", &[Float], 0, Any, |_, a| Ok(number::test(a, f64::is_infinite))),
     function("isfinite", &[Float], 0, Any, |_, a| Ok(number::test(a, f64::is_finite))),
-    function("lower lcase", &[Text], 0, Text, |_, a| Ok(text::lower(a))),
-    function("upper ucase", &[Text], 0, Text, |_, a| Ok(text::upper(a))),
+    function("lower lcase", &[Text], 0, Text, |_, a| Ok(letter_case::LOWER.bind(a))),
+    function("upper ucase", &[Text], 0, Text, |_, a| Ok(letter_case::UPPER.bind(a))),
     function("trim ltrim rtrim", &[Text, Text], 1, Text, |name, a| Ok(text::trim(a, name != "rtrim", name != "ltrim"))),
     function("length len char_length", &[Text], 0, Number, |_, a| Ok(text::measure(a, text::characters))),
     function("strlen", &[Text], 0, Number, |_, a| Ok(text::measure(a, str::len))),

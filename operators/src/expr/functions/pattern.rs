@@ -4,6 +4,7 @@ use arrow::datatypes::DataType;
 use millrun_engine::{REGEX_NESTING, TEXT};
 use regex::{Regex, RegexBuilder};
 
+use super::runs::{Edges, Runs};
 use super::setting;
 use crate::expr::node::Node;
 use crate::expr::rows::{self, Outcome, excerpt, texts};
@@ -38,9 +39,10 @@ fn compile(pattern: &Node, options: &str, whole: bool) -> Outcome<Regex> {
         return Err(format!("there is no option {unknown:?}; the options are c, i, l, s and g"));
     }
     let source = if options.contains('l') { regex::escape(pattern) } else { ascii_classes(pattern) };
-    let mut builder = RegexBuilder::new(&if whole { format!("^(?:{source})$") } else { source });
-    builder.case_insensitive(options.rfind('i') > options.rfind('c')).dot_matches_new_line(options.contains('s'));
-    builder.nest_limit(REGEX_NESTING).build().map_err(|error| {
+    let flag = |is_on, flag| if is_on { flag } else { "" };
+    let flags = [flag(options.rfind('i') > options.rfind('c'), "(?i)"), flag(options.contains('s'), "(?s)")].concat();
+    let source = flags + &if whole { format!("^(?:{source})$") } else { source };
+    RegexBuilder::new(&source).nest_limit(REGEX_NESTING).build().map_err(|error| {
         let report = error.to_string();
         let cause = report.lines().last().unwrap_or_default().trim_start_matches("error: ");
         format!("'{}' is not a regular expression: {cause}", excerpt(pattern))
@@ -60,15 +62,19 @@ pub(super) fn extract(arguments: Vec<Node>) -> Outcome<Node> {
     let regex = compile(&arguments[1], options(&arguments, 3)?, false)?;
     let group = arguments.get(2).map_or(Some(0), |group| usize::try_from(group.as_int()?).ok());
     let group = group.ok_or("the group must be a constant number, 0 or more")?;
+    let runs = Runs::new(regex.as_str());
     Ok(Node::kernel(TEXT, arguments, move |arguments| {
-        let (texts, mut groups) = (texts(&arguments[0]), regex.capture_locations());
-        rows::slice(arguments, |row| {
-            let text = texts.at(row);
-            let span = match group {
-                0 => regex.find(text).map(|found| (found.start(), found.end())),
-                _ => regex.captures_read(&mut groups, text).and_then(|_| groups.get(group)),
+        let (mut groups, mut edges) = (regex.capture_locations(), Edges::default());
+        rows::slice(arguments, |_, text| {
+            let span = match &runs {
+                Some(runs) if runs.suits(text) => runs.find(text, 0, group, &mut edges),
+                _ if group == 0 => regex.find(text).map(|found| found.range()),
+                _ => regex
+                    .captures_read(&mut groups, text)
+                    .and_then(|_| groups.get(group))
+                    .map(|(start, end)| start..end),
             };
-            span.map_or("", |(start, end)| &text[start..end])
+            span.map_or("", |span| &text[span])
         })
     }))
 }
@@ -77,18 +83,28 @@ pub(super) fn extract(arguments: Vec<Node>) -> Outcome<Node> {
 pub(super) fn replace(arguments: Vec<Node>) -> Outcome<Node> {
     let options = options(&arguments, 3)?;
     let (regex, all) = (compile(&arguments[1], options, false)?, options.contains('g'));
+    let runs = Runs::new(regex.as_str());
+    let is_plain = arguments[2].as_text().is_some_and(|replacement| !replacement.contains('\\'));
     Ok(Node::kernel(TEXT, arguments, move |arguments| {
         let (subjects, replacements) = (texts(&arguments[0]), texts(&arguments[2]));
-        let mut groups = regex.capture_locations();
+        let (mut groups, mut edges) = (regex.capture_locations(), Edges::default());
         rows::write(arguments, |row, out| {
             let (text, mut copied) = (subjects.at(row), 0);
-            for found in regex.find_iter(text).take(if all { usize::MAX } else { 1 }) {
-                out.push_str(&text[copied..found.start()]);
-                copied = found.end();
+            let (runs, mut matches) = (runs.as_ref().filter(|runs| runs.suits(text)), None);
+            let mut next = |from| match runs {
+                Some(runs) => runs.find(text, from, 0, &mut edges),
+                None => matches.get_or_insert_with(|| regex.find_iter(text)).next().map(|found| found.range()),
+            };
+            for _ in 0..if all { usize::MAX } else { 1 } {
+                let Some(found) = next(copied) else { break };
+                out.push_str(&text[copied..found.start]);
+                copied = found.end;
                 let mut rest = replacements.at(row);
-                if rest.contains('\\') {
-                    regex.captures_read_at(&mut groups, text, found.start());
+                if is_plain || !rest.contains('\\') {
+                    out.push_str(rest);
+                    continue;
                 }
+                regex.captures_read_at(&mut groups, text, found.start);
                 while let Some((plain, escaped)) = rest.split_once('\\') {
                     out.push_str(plain);
                     match escaped.as_bytes().first() {

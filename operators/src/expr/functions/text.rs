@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef};
 use arrow::datatypes::{DataType, Int64Type};
+use memchr::memmem::Finder;
 use millrun_engine::TEXT;
 
 use super::{Kind, coerce};
@@ -27,35 +28,6 @@ fn cut(text: &str, start: i64, end: i64) -> &str {
     &text[offset(start.min(end))..offset(end)]
 }
 
-fn recase(arguments: Vec<Node>, ascii: fn(&mut str), other: fn(char) -> char) -> Node {
-    Node::kernel(TEXT, arguments, move |arguments| {
-        let texts = texts(&arguments[0]);
-        rows::write(arguments, |row, out| {
-            if texts.at(row).is_ascii() {
-                out.push_str(texts.at(row));
-                ascii(out);
-            } else {
-                out.extend(texts.at(row).chars().map(other));
-            }
-            Ok(())
-        })
-    })
-}
-
-// Each character maps to one character, as in DuckDB.
-
-pub(super) fn lower(arguments: Vec<Node>) -> Node {
-    recase(arguments, str::make_ascii_lowercase, |c| c.to_lowercase().next().unwrap_or(c))
-}
-
-pub(super) fn upper(arguments: Vec<Node>) -> Node {
-    recase(arguments, str::make_ascii_uppercase, |c| match c.to_uppercase() {
-        _ if c == 'ß' => 'ẞ',
-        mut upper if upper.len() == 1 => upper.next().unwrap_or(c),
-        _ => c,
-    })
-}
-
 /// Whether `c` is one of Unicode's space separators; tabs and line ends are not.
 fn is_space(c: char) -> bool {
     c.is_whitespace() && !c.is_control() && !matches!(c, '\u{2028}' | '\u{2029}')
@@ -63,10 +35,10 @@ fn is_space(c: char) -> bool {
 
 pub(super) fn trim(arguments: Vec<Node>, start: bool, end: bool) -> Node {
     Node::kernel(TEXT, arguments, move |arguments| {
-        let (subjects, sets) = (texts(&arguments[0]), arguments.get(1).map(texts));
-        rows::slice(arguments, |row| {
+        let sets = arguments.get(1).map(texts);
+        rows::slice(arguments, |row, text| {
             let unwanted = |c| sets.as_ref().map_or_else(|| is_space(c), |sets| sets.at(row).contains(c));
-            let text = if start { subjects.at(row).trim_start_matches(unwanted) } else { subjects.at(row) };
+            let text = if start { text.trim_start_matches(unwanted) } else { text };
             if end { text.trim_end_matches(unwanted) } else { text }
         })
     })
@@ -82,10 +54,9 @@ pub(super) fn measure(arguments: Vec<Node>, size: fn(&str) -> usize) -> Node {
 /// A negative start counts from the end, and a negative length takes what comes before the start.
 pub(super) fn substring(arguments: Vec<Node>) -> Node {
     Node::kernel(TEXT, arguments, |arguments| {
-        let (texts, starts) = (texts(&arguments[0]), values::<Int64Type>(&arguments[1]));
+        let starts = values::<Int64Type>(&arguments[1]);
         let lengths = arguments.get(2).map(values::<Int64Type>);
-        rows::slice(arguments, |row| {
-            let text = texts.at(row);
+        rows::slice(arguments, |row, text| {
             let start = starts.at(row) + if starts.at(row) < 0 { characters(text) as i64 } else { -1 };
             let other = lengths.as_ref().map_or(i64::MAX, |lengths| start.saturating_add(lengths.at(row)));
             cut(text, start.min(other), start.max(other))
@@ -96,10 +67,9 @@ pub(super) fn substring(arguments: Vec<Node>) -> Node {
 /// Some characters at the left or right end. A negative count leaves out that many at the other end.
 pub(super) fn end(arguments: Vec<Node>, left: bool) -> Node {
     Node::kernel(TEXT, arguments, move |arguments| {
-        let (texts, counts) = (texts(&arguments[0]), values::<Int64Type>(&arguments[1]));
-        rows::slice(arguments, |row| {
-            let (text, count) = (texts.at(row), counts.at(row));
-            let length = characters(text) as i64;
+        let counts = values::<Int64Type>(&arguments[1]);
+        rows::slice(arguments, |row, text| {
+            let (count, length) = (counts.at(row), characters(text) as i64);
             let kept = if count < 0 { (length + count).max(0) } else { count };
             if left { cut(text, 0, kept) } else { cut(text, length - kept, length) }
         })
@@ -159,28 +129,51 @@ pub(super) fn concat_with(arguments: Vec<Node>) -> Node {
     Node::kernel(TEXT, arguments, |arguments| join(arguments, 1, true))
 }
 
+/// What finds the second argument, if that is constant. It is too costly to make for each row.
+fn finder(arguments: &[Node]) -> Option<Finder<'static>> {
+    arguments[1].as_text().map(|text| Finder::new(text).into_owned())
+}
+
 /// The parts of `text` between separators. An empty separator splits it into characters.
-fn split<'a>(text: &'a str, separator: &'a str) -> impl Iterator<Item = &'a str> + Clone {
+#[inline]
+fn split<'a>(text: &'a str, separator: &str, finder: Option<&Finder>) -> impl Iterator<Item = &'a str> + Clone {
     let mut rest = Some(text);
     std::iter::from_fn(move || {
         let text = rest?;
-        let found = match separator.as_bytes() {
-            [] => text.char_indices().nth(1).map(|(offset, _)| offset),
-            [byte] => memchr::memchr(*byte, text.as_bytes()),
-            bytes => memchr::memmem::find(text.as_bytes(), bytes),
+        let found = match (separator.as_bytes(), finder) {
+            ([], _) => text.char_indices().nth(1).map(|(offset, _)| offset),
+            ([byte], _) => find_byte(*byte, text.as_bytes()),
+            (_, Some(finder)) => finder.find(text.as_bytes()),
+            (bytes, None) => memchr::memmem::find(text.as_bytes(), bytes),
         };
         rest = found.map(|offset| &text[offset + separator.len()..]);
         Some(&text[..found.unwrap_or(text.len())])
     })
 }
 
+/// As `memchr`, which takes longer to call than a separator that is near takes to find.
+#[inline]
+fn find_byte(byte: u8, text: &[u8]) -> Option<usize> {
+    const ONES: u128 = u128::MAX / 0xff;
+    let Some((near, far)) = text.split_first_chunk() else { return text.iter().position(|&own| own == byte) };
+    let differences = u128::from_le_bytes(*near) ^ u128::from_le_bytes([byte; 16]);
+    match differences.wrapping_sub(ONES) & !differences & ONES << 7 {
+        0 => memchr::memchr(byte, far).map(|offset| near.len() + offset),
+        equal => Some(equal.trailing_zeros() as usize / 8),
+    }
+}
+
 pub(super) fn replace(arguments: Vec<Node>) -> Node {
-    Node::kernel(TEXT, arguments, |arguments| {
+    let finder = finder(&arguments);
+    Node::kernel(TEXT, arguments, move |arguments| {
         let [subjects, olds, news] = [0, 1, 2].map(|index| texts(&arguments[index]));
         rows::write(arguments, |row, out| {
             let new = if olds.at(row).is_empty() { "" } else { news.at(row) };
-            for (index, part) in split(subjects.at(row), olds.at(row)).enumerate() {
-                out.extend([if index == 0 { "" } else { new }, part]);
+            for (index, part) in split(subjects.at(row), olds.at(row), finder.as_ref()).enumerate() {
+                if index > 0 && !new.is_empty() {
+                    out.push_str(new);
+                }
+                out.push_str(part);
             }
             Ok(())
         })
@@ -188,11 +181,11 @@ pub(super) fn replace(arguments: Vec<Node>) -> Node {
 }
 
 pub(super) fn split_part(arguments: Vec<Node>) -> Node {
-    Node::kernel(TEXT, arguments, |arguments| {
-        let (subjects, separators) = (texts(&arguments[0]), texts(&arguments[1]));
-        let numbers = values::<Int64Type>(&arguments[2]);
-        rows::slice(arguments, |row| {
-            let mut parts = split(subjects.at(row), separators.at(row));
+    let finder = finder(&arguments);
+    Node::kernel(TEXT, arguments, move |arguments| {
+        let (separators, numbers) = (texts(&arguments[1]), values::<Int64Type>(&arguments[2]));
+        rows::slice(arguments, |row, text| {
+            let mut parts = split(text, separators.at(row), finder.as_ref());
             let index = numbers.at(row) + if numbers.at(row) < 0 { parts.clone().count() as i64 } else { -1 };
             usize::try_from(index).ok().and_then(|index| parts.nth(index)).unwrap_or("")
         })

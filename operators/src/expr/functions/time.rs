@@ -20,8 +20,8 @@ use crate::expr::spelling::{NANOS_PER_DAY, NANOS_PER_SECOND, SECONDS_PER_DAY};
 use crate::expr::tree::Arithmetic;
 use crate::expr::types::{self, INTERVAL, TIME, TIMESTAMP};
 
-const NANOS_PER_MINUTE: i64 = 60 * NANOS_PER_SECOND;
-const NANOS_PER_HOUR: i64 = 60 * NANOS_PER_MINUTE;
+pub(super) const NANOS_PER_MINUTE: i64 = 60 * NANOS_PER_SECOND;
+pub(super) const NANOS_PER_HOUR: i64 = 60 * NANOS_PER_MINUTE;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part {
@@ -37,6 +37,17 @@ enum Part {
     IsoYear,
     YearWeek,
     Epoch,
+}
+
+impl Part {
+    /// The longest period, in nanoseconds, throughout which it stays the same.
+    fn steady_nanos(self) -> i64 {
+        match self {
+            Part::Clock(nanos, _) => nanos,
+            Part::Epoch => 1,
+            _ => NANOS_PER_DAY,
+        }
+    }
 }
 
 fn part(name: &str) -> Outcome<Part> {
@@ -93,10 +104,11 @@ fn months_since_year_zero(date: NaiveDate) -> i32 {
 
 pub(super) fn truncate(arguments: Vec<Node>) -> Outcome<Node> {
     let [name, time] = exactly(arguments)?;
-    let to = time.data_type.clone();
+    let (to, part) = (time.data_type.clone(), part(setting(&name, "part")?)?);
+    let time = clock::by_period(instant(time)?, part.steady_nanos());
     let out_of_range = || "the start of that period is out of range".to_string();
     let floor = move |ticks: i64, step: i64| ticks.checked_sub(ticks.rem_euclid(step)).ok_or_else(out_of_range);
-    let start: Box<dyn Fn(NaiveDate) -> Option<NaiveDate> + Send + Sync> = match part(setting(&name, "part")?)? {
+    let start: Box<dyn Fn(NaiveDate) -> Option<NaiveDate> + Send + Sync> = match part {
         Part::Day | Part::DayOfWeek | Part::IsoDayOfWeek | Part::DayOfYear => {
             return each::<Int64Type>(time, to, move |clock, ticks| floor(ticks, clock.per_day()));
         }
@@ -141,6 +153,7 @@ fn date_field(part: Part, date: NaiveDate) -> i64 {
 
 pub(super) fn extract(name: &str, arguments: Vec<Node>) -> Outcome<Node> {
     let ([time], part) = (exactly(arguments)?, part(name)?);
+    let time = if let Timestamp(..) = time.data_type { clock::by_period(time, part.steady_nanos()) } else { time };
     match (part, &time.data_type) {
         (_, &INTERVAL) => interval_field(part, name, time),
         (Part::Clock(..) | Part::Epoch, &TIME) => {

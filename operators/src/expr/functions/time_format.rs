@@ -2,14 +2,16 @@
 
 use arrow::array::{AsArray, Int64Array};
 use arrow::datatypes::{Int64Type, TimeUnit};
-use chrono::format::{Item, Parsed, StrftimeItems, parse_and_remainder};
+use chrono::format::{Fixed, Item, Numeric, Parsed, StrftimeItems, parse_and_remainder};
 use chrono::{NaiveDate, NaiveDateTime, NaiveTime, TimeDelta, Weekday};
 use millrun_engine::TEXT;
 
-use super::{setting, time};
+use super::setting;
+use super::time::{self, NANOS_PER_HOUR, NANOS_PER_MINUTE};
 use crate::expr::clock::{self, Clock};
 use crate::expr::node::Node;
 use crate::expr::rows::{self, Outcome, excerpt};
+use crate::expr::spelling::{NANOS_PER_DAY, NANOS_PER_SECOND};
 use crate::expr::types;
 
 /// The year of a time whose format has none.
@@ -55,6 +57,22 @@ impl Format {
         let items = StrftimeItems::new(&translated).parse_to_owned();
         format.items = items.map_err(|_| format!("'{}' is not a format, such as '%Y-%m-%d %H:%M'", excerpt(text)))?;
         Ok(format)
+    }
+
+    /// The longest period, in nanoseconds, throughout which it writes the same.
+    fn steady_nanos(&self) -> i64 {
+        use {Fixed::*, Numeric::*};
+        let steady = |item: &Item| match item {
+            Item::Literal(_) | Item::OwnedLiteral(_) | Item::Space(_) | Item::OwnedSpace(_) => NANOS_PER_DAY,
+            Item::Numeric(Year | YearMod100 | IsoYear | Month | Day | Ordinal, _)
+            | Item::Numeric(IsoWeek | WeekFromSun | WeekFromMon | NumDaysFromSun | WeekdayFromMon, _)
+            | Item::Fixed(ShortMonthName | LongMonthName | ShortWeekdayName | LongWeekdayName) => NANOS_PER_DAY,
+            Item::Numeric(Hour | Hour12, _) | Item::Fixed(LowerAmPm | UpperAmPm) => NANOS_PER_HOUR,
+            Item::Numeric(Minute, _) => NANOS_PER_MINUTE,
+            Item::Numeric(Second, _) => NANOS_PER_SECOND,
+            _ => 1,
+        };
+        self.items.iter().map(steady).fold(NANOS_PER_DAY, i64::min)
     }
 
     fn read(&self, text: &str) -> Option<NaiveDateTime> {
@@ -121,7 +139,8 @@ pub(super) fn format(mut arguments: Vec<Node>) -> Outcome<Node> {
 
 pub(super) fn format_as(mut arguments: Vec<Node>, format: &str) -> Outcome<Node> {
     let format = Format::new(format, false)?;
-    Ok(Node::kernel(TEXT, [time::instant(arguments.remove(0))?], move |arguments| {
+    let time = clock::by_period(time::instant(arguments.remove(0))?, format.steady_nanos());
+    Ok(Node::kernel(TEXT, [time], move |arguments| {
         let (clock, ticks) = (Clock::of(arguments[0].data_type()), clock::ticks(&arguments[0])?);
         let ticks = rows::values::<Int64Type>(&ticks);
         rows::write(arguments, |row, out| {

@@ -1,6 +1,7 @@
 //! Expressions from text to values.
 
 mod batches;
+mod shortcuts;
 mod syntax;
 
 use std::sync::Arc;
