@@ -41,7 +41,7 @@ pub use gauges::{
 pub use graph::{Graph, Loose, Placement, Route, Stage, StageId};
 pub use job::{run, run_then};
 pub use live::{Arrival, Clock, Event, Pace, micros};
-pub use memory::{MIN_MEMORY, Share, batch_bytes};
+pub use memory::{MIN_MEMORY, Share, batch_bytes, unpin, unpin_batch};
 pub use operator::{Operator, Sink, Source, Step};
 pub use outbox::Outbox;
 pub use packet::{Origin, Packet};

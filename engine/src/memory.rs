@@ -7,8 +7,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use arrow::array::{ArrayData, RecordBatch};
+use arrow::array::{ArrayData, ArrayRef, AsArray, RecordBatch, make_array};
+use arrow::datatypes::DataType;
 use sysinfo::{MemoryRefreshKind, System};
+
+use crate::{Result, make_batch};
 
 /// The least memory that a job can be given.
 pub const MIN_MEMORY: usize = 32 << 20;
@@ -67,4 +70,24 @@ pub fn batch_bytes(batch: &RecordBatch) -> usize {
     buffers.sort_unstable();
     buffers.dedup();
     buffers.iter().map(|(_, bytes)| bytes).sum()
+}
+
+/// Copies the strings of a column, nested ones too, out of the buffers that they share.
+pub fn unpin(array: ArrayRef) -> Result<ArrayRef> {
+    Ok(match array.data_type() {
+        DataType::Utf8View => Arc::new(array.as_string_view().gc()),
+        DataType::BinaryView => Arc::new(array.as_binary_view().gc()),
+        nested if nested.is_nested() => {
+            let data = array.to_data();
+            let children = data.child_data().iter().map(|child| Ok(unpin(make_array(child.clone()))?.to_data()));
+            let children = children.collect::<Result<_>>()?;
+            make_array(data.into_builder().child_data(children).build()?)
+        }
+        _ => array,
+    })
+}
+
+/// `batch`, with [`unpin`] applied to each column.
+pub fn unpin_batch(batch: &RecordBatch) -> Result<RecordBatch> {
+    make_batch(batch.schema(), batch.columns().iter().cloned().map(unpin).collect::<Result<_>>()?, batch.num_rows())
 }

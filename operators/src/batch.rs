@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array, make_array};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{cast, take_arrays};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use millrun_engine::Result;
-pub use millrun_engine::make_batch;
+use millrun_engine::unpin_batch;
+pub use millrun_engine::{make_batch, unpin};
 
 /// These `rows` of `batch`.
 pub fn take_rows(batch: &RecordBatch, rows: Vec<u32>) -> Result<RecordBatch> {
@@ -26,8 +27,7 @@ pub fn batch_of_own_types(schema: &SchemaRef, columns: Vec<ArrayRef>, rows: usiz
 
 /// As [`take_rows`], but the result shares no buffer with `batch`.
 pub(crate) fn copy_rows(batch: &RecordBatch, rows: Vec<u32>) -> Result<RecordBatch> {
-    let taken = take_rows(batch, rows)?;
-    make_batch(taken.schema(), taken.columns().iter().cloned().map(unpin).collect::<Result<_>>()?, taken.num_rows())
+    unpin_batch(&take_rows(batch, rows)?)
 }
 
 /// `schema` with one more field at its end.
@@ -84,21 +84,6 @@ pub fn data_bytes(batch: &RecordBatch) -> usize {
 /// How many rows make a batch of about `target` bytes, if `rows` rows take `bytes`.
 pub(crate) fn rows_within(target: usize, rows: usize, bytes: usize) -> usize {
     (target / bytes.div_ceil(rows.max(1)).max(1)).clamp(1, crate::BATCH_ROWS)
-}
-
-/// Copies the strings of a column, nested ones too, out of the buffers that they share.
-pub fn unpin(array: ArrayRef) -> Result<ArrayRef> {
-    Ok(match array.data_type() {
-        DataType::Utf8View => Arc::new(array.as_string_view().gc()),
-        DataType::BinaryView => Arc::new(array.as_binary_view().gc()),
-        nested if nested.is_nested() => {
-            let data = array.to_data();
-            let children = data.child_data().iter().map(|child| Ok(unpin(make_array(child.clone()))?.to_data()));
-            let children = children.collect::<Result<_>>()?;
-            make_array(data.into_builder().child_data(children).build()?)
-        }
-        _ => array,
-    })
 }
 
 /// `schema` with the types that travel between actors: views for strings, and no dictionaries.

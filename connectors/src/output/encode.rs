@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use foldhash::fast::FixedState;
-use millrun_engine::{Counter, Error, Operator, Origin, Outbox, Packet, Result, Spelling, Step};
+use millrun_engine::{Counter, Error, Operator, Origin, Outbox, Packet, Result, Spelling, Step, unpin_batch};
 
 /// Turns rows into the pieces that a sink writes.
 pub(super) trait Encode: Send {
@@ -46,7 +46,8 @@ pub(super) struct Deal(pub usize);
 impl Encode for Deal {
     fn push(&mut self, packet: Packet, out: &mut Outbox) -> Result<()> {
         let hash = FixedState::default().hash_one(Address::of(&packet));
-        out.send_to(hash as usize % self.0, packet);
+        // Views that pinned the rows of all files would fill the link, and keep the other lanes waiting.
+        out.send_to(hash as usize % self.0, packet.with(unpin_batch(&packet.batch)?));
         Ok(())
     }
 }

@@ -58,6 +58,11 @@ impl Numbering {
         Numbering { interner: Interner::new(), direct: Direct::default(), base: 0, range: (i64::MAX, i64::MIN) }
     }
 
+    /// A numbering of the integers from 0 up to `end`.
+    pub fn below(end: usize) -> Numbering {
+        Numbering { direct: Direct { numbers: vec![UNKNOWN; end] }, ..Numbering::new() }
+    }
+
     pub fn memory(&self) -> usize {
         self.interner.memory() + self.direct.numbers.capacity() * size_of::<u32>()
     }

@@ -9,6 +9,8 @@ use super::interner::{Views, short_view};
 
 /// Keys of up to this many bits are packed tightly, so that they can index a table directly.
 const TIGHT_BITS: u32 = 22;
+/// Up to this many, that table is small enough to make whole at once, and to have bits to spare.
+const SMALL_BITS: u32 = 16;
 const SHORT_BITS: u32 = 96;
 
 /// Gives each distinct key a number, from 0, in the order in which the keys first appear.
@@ -86,7 +88,8 @@ struct Packed {
 
 impl Packed {
     fn new(widths: Vec<u32>) -> Packed {
-        Packed { widths, numbering: Numbering::new() }
+        let bits: u32 = widths.iter().sum();
+        Packed { widths, numbering: if bits <= SMALL_BITS { Numbering::below(1 << bits) } else { Numbering::new() } }
     }
 
     fn bits(&self) -> u32 {
@@ -106,6 +109,8 @@ impl Packed {
         if bits > TIGHT_BITS {
             let spare = SHORT_BITS.checked_sub(bits).map_or(u32::BITS, |spare| spare / needed.len() as u32);
             needed.iter_mut().for_each(|width| *width = (*width + spare).min(u32::BITS));
+        } else if bits + needed.len() as u32 <= SMALL_BITS {
+            needed.iter_mut().for_each(|width| *width += 1);
         }
         let mut wider = Packed::new(needed);
         let count = self.numbering.interner.len() as u32;

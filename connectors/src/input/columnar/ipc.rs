@@ -10,7 +10,7 @@ use arrow::datatypes::{DataType, Schema, SchemaRef};
 use arrow::ipc::convert::try_fb_to_schema;
 use arrow::ipc::reader::{read_dictionary, read_footer_length, read_record_batch};
 use arrow::ipc::{self, MetadataVersion, root_as_footer, root_as_message};
-use millrun_engine::make_batch;
+use millrun_engine::{make_batch, unpin};
 
 use super::super::positioned::{Handle, append_at};
 use super::{Batches, Decoded, Portion, Portions, Request, check_unchanged};
@@ -247,8 +247,7 @@ fn copy_rows(batch: &RecordBatch, start: usize, rows: usize) -> Decoded<RecordBa
     let copy = |column: &ArrayRef| -> Decoded<ArrayRef> {
         let slice = column.slice(start, rows);
         Ok(match slice.data_type() {
-            DataType::Utf8View => Arc::new(slice.as_string_view().gc()),
-            DataType::BinaryView => Arc::new(slice.as_binary_view().gc()),
+            DataType::Utf8View | DataType::BinaryView => unpin(slice)?,
             DataType::Dictionary(..) | DataType::RunEndEncoded(..) => slice,
             _ => {
                 let data = slice.to_data();
