@@ -30,7 +30,7 @@ const OFFSET: u128 = 0xffff_ffff << 96;
 const MAX_KEYS: usize = 1 << 27;
 const MAX_ARENA: usize = 1 << 31;
 
-/// Up to this many slots, the keys stay in cache.
+/// Fewer slots than this stay in cache.
 const CACHED_SLOTS: usize = 1 << 16;
 /// A table is made this sparse, for fewer collisions, once it has had a search for each slot that this takes.
 const SPARSE_SLOTS_PER_KEY: usize = 16;
@@ -125,7 +125,7 @@ impl Interner {
     /// Starts to load what a search for these rows needs next: later slots, and the bytes of a long key.
     #[inline(always)]
     fn fetch(&self, rows: &Rows, block: usize, hashes: &Hashes) {
-        if self.len() < CACHED_SLOTS / 4 {
+        if self.slots.len() < CACHED_SLOTS {
             return;
         }
         rows.for_each_in(block, |row| {
