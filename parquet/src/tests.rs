@@ -173,3 +173,11 @@ fn batches_after_those_that_a_sieve_stops_are_whole_and_in_place() {
     }
     assert!(stopped > 100);
 }
+
+#[test]
+fn values_that_look_like_the_header_of_a_huge_page_are_read() {
+    let value = i64::from_le_bytes([0x15, 0, 0x15, 0xff, 0xff, 0xff, 0xff, 0x07]);
+    let (batch, mut random) = (batch_of(Arc::new(Int64Array::from(vec![value; 10]))), Rng::with_seed(1));
+    let read = read_here(written_here(&batch, Purpose::Spill, &mut random).into(), &batch, 3, &mut random).unwrap();
+    assert_eq!(&read, &batch.column(0).slice(3, 7));
+}

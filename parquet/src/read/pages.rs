@@ -1,6 +1,6 @@
 //! A column's pages, with the sizes that they claim checked before any decoder makes room for them.
 
-use std::io::{Chain, Cursor, Read};
+use std::io::{self, Cursor, Read};
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
@@ -53,23 +53,40 @@ impl<F: ChunkReader> Length for Headers<F> {
 }
 
 impl<F: ChunkReader> ChunkReader for Headers<F> {
-    type T = Chain<Cursor<[u8; HEADER_START_BYTES]>, F::T>;
+    type T = Header<F::T>;
 
     fn get_read(&self, offset: u64) -> Result<Self::T> {
-        let (mut rest, mut start) = (self.file.get_read(offset)?, [0; HEADER_START_BYTES]);
-        rest.read_exact(&mut start)?;
-        match &start {
-            [NEXT_I32, _, NEXT_I32, size @ ..]
-                if varint(&mut &size[..]).is_none_or(|size| size / 2 > self.most_bytes) =>
-            {
-                Err(overstated("bytes"))
-            }
-            _ => Ok(Read::chain(Cursor::new(start), rest)),
-        }
+        Ok(Header { start: None, rest: self.file.get_read(offset)?, most_bytes: self.most_bytes })
     }
 
     fn get_bytes(&self, offset: u64, length: usize) -> Result<Bytes> {
         self.file.get_bytes(offset, length)
+    }
+}
+
+/// It is checked only once it is read: after a peek, the crate opens one at the page's data, and leaves it unread.
+struct Header<R> {
+    start: Option<Cursor<[u8; HEADER_START_BYTES]>>,
+    rest: R,
+    most_bytes: u64,
+}
+
+impl<R: Read> Read for Header<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let start = match &mut self.start {
+            Some(start) => start,
+            none => {
+                let mut start = [0; HEADER_START_BYTES];
+                self.rest.read_exact(&mut start)?;
+                if let [NEXT_I32, _, NEXT_I32, size @ ..] = &start
+                    && varint(&mut &size[..]).is_none_or(|size| size / 2 > self.most_bytes)
+                {
+                    return Err(io::Error::other(overstated("bytes")));
+                }
+                none.insert(Cursor::new(start))
+            }
+        };
+        Read::chain(start, &mut self.rest).read(buffer)
     }
 }
 
