@@ -46,7 +46,7 @@ fn from_end_skips_the_past_once_and_no_secret_is_saved_or_shown() {
     let command = format!("map kafka://@/in --from end -o out --output-format text --kafka-config settings {SAVING}");
     // It is killed while it waits for its first row, before any checkpoint.
     let job = kafka.start(&command);
-    eventually(|| (kafka.scratch.run("grep -rq 'in cluster' state").status == Some(0)).then_some(()));
+    eventually(|| (kafka.scratch.run("grep -q 'in cluster' state/checkpoint.json").status == Some(0)).then_some(()));
     drop(job);
 
     kafka.produce("-t in -p 0", ids(5..8));
