@@ -38,12 +38,11 @@ WINDOWS = {
 
 @dataclass(frozen=True)
 class SocketReader:
-    """A program that connects to a port, is sent a file, and prints its results."""
+    """A program that connects to a port, is sent a file, and prints its results. Its start-up is not timed."""
 
     name: str
     source: Path
     command: Callable[[int], Arguments]
-    whole_process: bool
     variant: str = ""
 
     def measure(self, trial: Trial) -> Measurement:
@@ -57,7 +56,7 @@ class SocketReader:
             finally:
                 server.shutdown(socket.SHUT_RDWR)  # Wakes the sender if nothing ever connected.
             connected = sending.result()
-        return process if self.whole_process else Measurement(output.stat().st_mtime - connected, process.peak_mib)
+        return Measurement(output.stat().st_mtime - connected, process.peak_mib)
 
     def send(self, server: socket.socket) -> float:
         """Returns when the reader connected. With sendfile, the sender takes next to no CPU from it."""
@@ -100,8 +99,8 @@ def case(
     def flink(port: int) -> Arguments:
         return [*FLINK.build(bench), str(CORES), str(port), *flink_arguments]
 
-    ours = SocketReader("millrun", source.path, millrun, whole_process=True)
-    peer = SocketReader("Flink", source.path, flink, whole_process=False)
+    ours = SocketReader("millrun", source.path, millrun)
+    peer = SocketReader("Flink", source.path, flink)
     return Case(name, source, ours, [peer], answer, [speedup(times)] if times else [])
 
 

@@ -45,10 +45,19 @@ pub enum Placement {
     Lanes,
     /// One actor for each lane, each on a thread of its own, where it may block.
     Threads,
+    /// A single actor on the first lane's thread, for work that costs less than a switch of thread. It must not block.
+    FirstLane,
     /// A single actor, on a thread of its own.
     Single,
     /// A single actor that may block without end, as on a full pipe. A failed job does not wait for it.
     Detached,
+}
+
+impl Placement {
+    /// Whether its actors share the threads of the lanes.
+    pub fn is_on_lanes(self) -> bool {
+        matches!(self, Placement::Lanes | Placement::FirstLane)
+    }
 }
 
 /// The name, place and inputs of a new stage.
@@ -133,7 +142,7 @@ impl Graph {
     ) -> Result<StageId> {
         let width = match stage.placement {
             Placement::Lanes | Placement::Threads => self.context.lanes(),
-            Placement::Single | Placement::Detached => 1,
+            Placement::FirstLane | Placement::Single | Placement::Detached => 1,
         };
         let operators = (0..width).map(|lane| Ok(Box::new(make(lane)?) as Box<dyn Operator>)).collect::<Result<_>>()?;
         self.stages.push((stage, operators));

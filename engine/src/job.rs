@@ -162,7 +162,7 @@ fn start(graph: Graph, halt: &Arc<Halt>) -> (UnboundedReceiver<Report>, Vec<(Arb
         let ordered = stage.inputs.iter().any(|(_, route)| *route == Route::Ordered);
         for (lane, ((operator, outbox), mailbox)) in operators.into_iter().zip(outboxes).zip(mailboxes).enumerate() {
             let mut arbiter = lane;
-            if stage.placement != Placement::Lanes {
+            if !stage.placement.is_on_lanes() {
                 arbiter = arbiters.len();
                 arbiters.push((Arbiter::new(), stage.placement));
             }

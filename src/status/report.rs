@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant, SystemTime};
 
-use millrun_engine::{ActorReading, Context, GraphReading, LastCheckpoint, Placement, StageReading};
+use millrun_engine::{ActorReading, Context, GraphReading, LastCheckpoint, StageReading};
 
 pub(super) const SAMPLE_PERIOD: Duration = Duration::from_millis(500);
 
@@ -107,9 +107,9 @@ impl Rates {
 
 /// The busiest actor on the busiest threads, if those are saturated. The actors of a lane share one thread.
 fn bottleneck(stages: &[(StageReading, Vec<Rates>)]) -> Option<(usize, usize)> {
-    let on_lanes = |stage: &StageReading| stage.placement == Placement::Lanes;
+    let on_lanes = |stage: &StageReading| stage.placement.is_on_lanes();
     let lane_load = |lane: usize| -> f64 {
-        stages.iter().filter(|(stage, _)| on_lanes(stage)).map(|(_, rates)| rates[lane].busy).sum()
+        stages.iter().filter(|(stage, _)| on_lanes(stage)).filter_map(|(_, rates)| Some(rates.get(lane)?.busy)).sum()
     };
     let actors = stages.iter().enumerate().flat_map(|(index, (stage, rates))| {
         rates.iter().enumerate().map(move |(lane, rates)| {
@@ -129,6 +129,8 @@ fn resident_bytes() -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
+    use millrun_engine::Placement;
+
     use super::*;
 
     fn stage(placement: Placement, busy: &[f64]) -> (StageReading, Vec<Rates>) {
@@ -139,6 +141,8 @@ mod tests {
     #[test]
     fn the_bottleneck_is_the_busiest_actor_of_a_saturated_thread() {
         let lanes = |first, second| [stage(Placement::Lanes, first), stage(Placement::Lanes, second)];
+        let with_first = [stage(Placement::Lanes, &[0.3, 0.4]), stage(Placement::FirstLane, &[0.5])];
+        assert_eq!(bottleneck(&with_first), Some((1, 0)));
         let with_sink = |[first, second]: [_; 2], busy| bottleneck(&[first, second, stage(Placement::Single, &[busy])]);
         assert_eq!(with_sink(lanes(&[0.1, 0.4], &[0.2, 0.5]), 0.7), Some((1, 1)));
         assert_eq!(with_sink(lanes(&[0.1, 0.4], &[0.2, 0.5]), 0.95), Some((2, 0)));

@@ -131,7 +131,7 @@ pub(crate) fn begin_stream(flow: Flow, planner: &mut Planner) -> Result<Flow> {
 fn keep_time(flow: Flow, stream: Stream, disorder: Option<Disorder>, planner: &mut Planner) -> Result<Flow> {
     let (context, trigger) = (planner.context(), planner.ahead.trigger.unwrap_or(Trigger::Every(micros(FLUSH_EVERY))));
     let detail = if disorder.is_some() { "watermarks by event time" } else { "watermarks by the clock" };
-    let stage = Stage::new("timekeeper", detail).placed(Placement::Single).brisk().after(flow.stage, Route::Ordered);
+    let stage = Stage::new("timekeeper", detail).placed(Placement::FirstLane).brisk().after(flow.stage, Route::Ordered);
     let stage = planner.graph.operator(stage, |_| {
         Ok(Timekeeper::new(trigger, disorder, stream.late_rows.clone(), stream.backoff.clone(), &context))
     })?;

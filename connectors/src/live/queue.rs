@@ -13,7 +13,7 @@ use super::silence::Voice;
 use crate::input::Waiters;
 
 /// Enough that no lane waits for the reader, and few enough that chunks are still in the cache when they are decoded.
-const PLACES_PER_LANE: usize = 4;
+const PLACES_PER_LANE: usize = 2;
 
 /// A packet, and what its decoder must know besides.
 pub(super) struct Item {
