@@ -120,13 +120,18 @@ impl Sorter {
             _ => self.buffer_rows / 2 >= limit && self.buffer_bytes >= MIN_LIMITED_RUN_BYTES,
         };
         if self.buffer_bytes.max(self.payload_bytes) >= self.run_bytes() || self.plan.limit.is_some_and(has_enough) {
-            self.seal(self.run_bytes())?;
+            // Runs that stay in memory must leave room for the largest that may follow.
+            self.seal(self.largest_run_bytes())?;
         }
         Ok(())
     }
 
     fn run_bytes(&self) -> usize {
-        (self.share.bytes() / 4 * 3).min((self.sealed_bytes / RUNS_PER_DOUBLING).clamp(FIRST_RUN_BYTES, MAX_RUN_BYTES))
+        (self.sealed_bytes / RUNS_PER_DOUBLING).max(FIRST_RUN_BYTES).min(self.largest_run_bytes())
+    }
+
+    fn largest_run_bytes(&self) -> usize {
+        (self.share.bytes() / 4 * 3).min(MAX_RUN_BYTES)
     }
 
     fn block_bytes(&self) -> usize {
