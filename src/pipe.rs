@@ -23,7 +23,8 @@ pub(crate) const SPOOL_WEIGHT: usize = 1;
 
 impl Pipeline {
     /// Maps rows through a `program`, which reads a line for each, with tabs between the columns. The lines that it
-    /// prints are the new column `line`, in order. The input can't be a stream.
+    /// prints are the new column `line`, in order. The input can't be a stream. A line break within a value fails the
+    /// job, and so does a tab if there are several columns.
     ///
     /// Each 4 MiB of lines gets a process of its own, and up to four attempts. For a program that is to combine or
     /// reduce, see [`Streaming`](crate::Streaming).
@@ -79,10 +80,19 @@ impl Operator for MakeTasks {
         let columns = self.columns.iter().map(|&column| cast(packet.batch.column(column), &TEXT));
         let columns = columns.collect::<Result<Vec<_>, _>>()?;
         let columns: Vec<_> = columns.iter().map(|column| column.as_string_view()).collect();
+        let separator = if columns.len() > 1 { b'\t' } else { b'\n' };
         for row in 0..packet.batch.num_rows() {
             for (index, column) in columns.iter().enumerate() {
                 self.text.extend((index > 0).then_some(b'\t'));
-                self.text.extend_from_slice(if column.is_valid(row) { column.value(row).as_bytes() } else { b"" });
+                let value = if column.is_valid(row) { column.value(row).as_bytes() } else { b"" };
+                if memchr::memchr2(b'\n', separator, value).is_some() {
+                    let name = packet.batch.schema_ref().field(self.columns[index]).name();
+                    return Err(Error::Data(format!(
+                        "column '{name}' holds a tab or a line break, which the program would take for the end of \
+                         the value; select it with those replaced"
+                    )));
+                }
+                self.text.extend_from_slice(value);
             }
             self.text.push(b'\n');
             if self.text.len() >= TASK_BYTES {

@@ -27,6 +27,7 @@ pub(crate) fn plan(input: &Input, wants: Wants, planner: &mut Planner) -> Result
     }
     planner.cluster.iter_mut().for_each(|cluster| cluster.reads(input, demand));
     // A later step may have to name a row, or set it aside whole. A line is its own record.
+    demand.records &= !dataset.format().is_columnar();
     demand.records |= (is_stream || dataset.rejects().sets_aside()) && !dataset.is_plain_text();
     if !is_stream && demand.misfit == Misfit::Widen {
         // The output can't be taken back, so the types must be right the first time.

@@ -136,7 +136,7 @@ pub struct Demand {
     ///
     /// [`Route::Ordered`]: crate::Route::Ordered
     pub ordered: bool,
-    /// Whether to add a last column, [`Demand::RECORD`], to rows from a text format.
+    /// Whether to add a last column, [`Demand::RECORD`].
     pub records: bool,
     /// Whether the input is a stream, where a key can't change its type, and so is [text](Spelling::Key).
     pub is_stream: bool,
@@ -144,6 +144,7 @@ pub struct Demand {
 
 impl Demand {
     /// The name of the text column that holds each row's whole record, as views into the chunk it was read from.
+    /// For a row of a columnar format, it holds the row's number.
     pub const RECORD: &str = "\0record";
 
     /// Notes one use of a column.

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::take;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use millrun_engine::{Demand, Error, Rest, Result, TEXT, fold_name, make_batch};
+use millrun_engine::{Demand, Error, Origin, Rest, Result, TEXT, fold_name, make_batch};
 
 use super::columnar::{conform, widen};
+use crate::records::numbered_records;
 
 /// Column names, each with a place.
 #[derive(Default)]
@@ -123,17 +124,18 @@ impl Assembly {
         self.reads.iter().find(|read| read.1 == place).map(|read| read.0)
     }
 
-    pub fn assemble(&mut self, read: &[ArrayRef], rows: usize, file: &str) -> Result<RecordBatch> {
+    pub fn assemble(&mut self, read: &[ArrayRef], rows: usize, origin: &Origin) -> Result<RecordBatch> {
         let fill = |(fill, field): (&mut Fill, &Arc<Field>)| match fill {
             Fill::Read(column, true) if is_text_dictionary(&read[*column]) => Ok(read[*column].clone()),
             Fill::Read(column, _) => conform(&read[*column], field.data_type())
-                .map_err(|cause| Error::Data(format!("{file}, column '{}': {cause}", field.name()))),
+                .map_err(|cause| Error::Data(format!("{}, column '{}': {cause}", origin.name, field.name()))),
             Fill::Constant(values) => {
                 if values.len() < rows {
                     *values = take(values, &UInt32Array::from_value(0, rows), None)?;
                 }
                 Ok(values.slice(0, rows))
             }
+            Fill::Null if field.name() == Demand::RECORD => Ok(numbered_records(origin, rows)),
             Fill::Null => Ok(new_null_array(field.data_type(), rows)),
         };
         let columns: Vec<ArrayRef> =

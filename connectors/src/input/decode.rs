@@ -65,7 +65,7 @@ impl Operator for Decode {
         let (index, Plan { reads, rejects, .. }) = (self.recall(origin.input)?, &*self.plan);
         let batch = match &mut self.recent[index].1 {
             Decoding::Columns(assembly) => {
-                assembly.assemble(packet.batch.columns(), packet.batch.num_rows(), &origin.name)?
+                assembly.assemble(packet.batch.columns(), packet.batch.num_rows(), origin)?
             }
             Decoding::Records(decoder) => {
                 let batch = decoder.decode(packet.bytes()?, origin, rejects)?;
@@ -74,7 +74,7 @@ impl Operator for Decode {
             }
             Decoding::Lines(assembly) => {
                 return decode_lines(&packet, reads.demand.words_only, rejects, |lines, origin| {
-                    let batch = assembly.assemble(&[lines.clone(), lines.clone()], lines.len(), &origin.name)?;
+                    let batch = assembly.assemble(&[lines.clone(), lines.clone()], lines.len(), &origin)?;
                     out.send(Packet { origin: Some(origin), ..packet.with(batch) });
                     Ok(())
                 });

@@ -144,7 +144,7 @@ impl Knowledge {
                 fields.extend(if of_folder.is_empty() { vec![field] } else { of_folder });
             }
         }
-        fields.extend((self.is_plain_text && demand.records).then(|| Field::new(Demand::RECORD, TEXT, true)));
+        fields.extend(demand.records.then(|| Field::new(Demand::RECORD, TEXT, true)));
         Ok(Table { schema: Arc::new(Schema::new(fields)), shape })
     }
 }

@@ -36,4 +36,5 @@ pub use layout::{Head, Layout};
 pub use options::Options;
 pub(crate) use rejects::MOST_FIRST_BAD_ROWS;
 pub use rejects::Rejects;
+pub(crate) use whole::numbered_records;
 pub use whole::whole_rows;

@@ -1,11 +1,27 @@
 //! Finds the record and the line that a decoded row came from, so that a later stage can set it aside.
 
-use arrow::array::{Array, AsArray, ByteView, RecordBatch, StringViewArray};
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, ByteView, RecordBatch, StringViewArray, StringViewBuilder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use millrun_engine::{Demand, INLINE, Packet, Result};
+use millrun_engine::{Demand, INLINE, Origin, Packet, Result};
 
 use crate::LINE;
 use crate::input::count_line_ends;
+
+/// What starts the record of a row that has no text, before its number.
+const NUMBERED: char = '\0';
+
+/// The records of `rows` rows of a Parquet or Arrow file: only their numbers, which a filter would otherwise lose.
+pub(crate) fn numbered_records(origin: &Origin, rows: usize) -> ArrayRef {
+    let (mut records, mut record) = (StringViewBuilder::with_capacity(rows), String::from(NUMBERED));
+    for number in origin.line..origin.line + rows as u64 {
+        record.truncate(1);
+        record.push_str(itoa::Buffer::new().format(number));
+        records.append_value(&record);
+    }
+    Arc::new(records.finish())
+}
 
 /// The line number and the text of each of these ascending `rows` of `packet`.
 ///
@@ -15,6 +31,10 @@ pub fn whole_rows(packet: &Packet, rows: &[usize]) -> Result<Vec<(u64, String)>>
     let Some(records) = batch.column_by_name(Demand::RECORD).and_then(|column| column.as_string_view_opt()) else {
         return Ok(rows.iter().map(|&row| first_line + row as u64).zip(spell(batch, rows)?).collect());
     };
+    let number = |&row: &usize| records.value(row).strip_prefix(NUMBERED)?.parse().ok();
+    if let Some(numbers) = rows.iter().map(number).collect::<Option<Vec<u64>>>() {
+        return Ok(numbers.into_iter().zip(spell(batch, rows)?).collect());
+    }
     let chunk = records.data_buffers().first().map_or(&[][..], |buffer| buffer.as_slice());
     let (mut lines, mut counted) = (0, 0);
     let whole = rows.iter().zip(offsets(records, chunk, rows)).map(|(&row, offset)| {

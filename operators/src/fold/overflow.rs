@@ -11,7 +11,7 @@ use arrow::array::{Array, ArrayRef, AsArray, LargeListArray, RecordBatch, UInt32
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::{cast, concat_batches, take_arrays};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef, UInt64Type};
-use millrun_engine::{Context, Error, Result, Share};
+use millrun_engine::{Context, Error, Result, Share, unpin_batch};
 
 use super::Table;
 use crate::aggregate::{Cutter, Joiner, SortedValues};
@@ -136,10 +136,8 @@ impl Replay {
             let Some(held) = self.held.replace(next.clone()) else { continue };
             let whole = hashes(&held).partition_point(|hash| *hash != hashes(&next)[0]);
             if whole < held.num_rows() {
-                let tail = held.slice(whole, held.num_rows() - whole);
-                let columns = tail.columns().iter().cloned().map(crate::batch::unpin).collect::<Result<_>>()?;
-                self.held =
-                    Some(concat_batches(next.schema_ref(), [&RecordBatch::try_new(tail.schema(), columns)?, &next])?);
+                let tail = unpin_batch(&held.slice(whole, held.num_rows() - whole))?;
+                self.held = Some(concat_batches(next.schema_ref(), [&tail, &next])?);
             }
             if whole > 0 {
                 break Some(held.slice(0, whole));
