@@ -8,7 +8,7 @@ use millrun_operators::batch::{append_field, make_batch};
 use millrun_operators::expr::{self, Expr, OrderKey};
 use millrun_operators::partition::{Deliver, MAX_PARTS, Partition, Partitioner};
 use millrun_operators::sequence::Sequencer;
-use millrun_operators::sort::{ASCENDING, Exchange, MakeRuns, MergeRanges, Positions, SortPlan, Trim};
+use millrun_operators::sort::{ASCENDING, Exchange, MakeRuns, MergeRanges, Positions, SharedCutoff, SortPlan, Trim};
 
 use crate::plan::{Flow, Plan, Planner, Wants};
 use crate::spark::{self, Cluster};
@@ -84,6 +84,8 @@ impl Sort {
         wants.demand.coded.clear();
         order.iter().for_each(|key| key.expr.demand(Usage::Any, &mut wants.demand));
         wants.demand.constraints.retain(|_| self.limit.is_none() && !self.unique);
+        let (cutoff, first) = (SharedCutoff::default(), order.first().and_then(|key| key.expr.as_column()));
+        wants.demand.constraints.extend(self.limit.and(first).map(|column| cutoff.constraint(column)));
         wants.demand =
             millrun_engine::Demand { misfit: Misfit::Restart, ordered: true, words_only: false, ..wants.demand };
         let mut flow = input(wants, planner)?;
@@ -123,7 +125,7 @@ impl Sort {
             let batch = add_keys(packet)?;
             positions.as_mut().map_or(Ok(batch.clone()), |positions| positions.append(&packet.with(batch)))
         })?;
-        let plan = SortPlan { shown: shown_count, unique, limit: self.limit, ..SortPlan::new(schema, keys) };
+        let plan = SortPlan { shown: shown_count, unique, limit: self.limit, cutoff, ..SortPlan::new(schema, keys) };
         merge(flow, plan, self.parts, row_groups, planner)
     }
 }

@@ -37,6 +37,11 @@ pub fn as_bytes(column: &ArrayRef) -> BinaryViewArray {
 
 /// Whether two column names are the same but for letter case and outer spaces.
 pub fn same_name(a: &str, b: &str) -> bool {
+    // A wide table compares each name with all others, and most differ at the end.
+    let last = |name: &str| name.bytes().last().filter(u8::is_ascii_graphic).map(|byte| byte.to_ascii_lowercase());
+    if last(a).zip(last(b)).is_some_and(|(a, b)| a != b) {
+        return false;
+    }
     if a.is_ascii() && b.is_ascii() { a.trim().eq_ignore_ascii_case(b.trim()) } else { folded(a).eq(folded(b)) }
 }
 

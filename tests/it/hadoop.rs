@@ -266,3 +266,12 @@ fn a_pipeline_keeps_its_order_through_a_program() {
     assert!(lines.eq((0..5000).map(|row| format!("{row:05}"))));
     assert_eq!(collected.stats.get("Mine: tasks"), 2);
 }
+
+#[test]
+fn a_value_that_a_program_would_misread_is_refused() {
+    let scratch = Scratch::new(&[("in.csv", "id,tab,lines\n1,a\tb,\"a\nb\"\n")]);
+    let piped = |columns| Pipeline::read(Input::new(scratch.path("in.csv"))).select(columns).pipe(Program::new("cat"));
+    assert_eq!(piped("tab").collect().unwrap()[0].column(0).as_string_view().value(0), "a\tb");
+    assert!(piped("id, tab").collect().unwrap_err().to_string().contains("column 'tab' holds a tab"));
+    assert!(piped("lines").collect().unwrap_err().to_string().contains("column 'lines'"));
+}

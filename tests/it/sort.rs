@@ -63,3 +63,18 @@ fn a_sort_equals_a_stable_sort_for_any_threads_and_batch_size() {
         assert_eq!(sorted.rows, Vec::from_iter(rows.into_iter().map(|row| (row.2, ()))));
     }
 }
+
+#[test]
+fn a_limit_that_skips_rows_of_parquet_keeps_the_first_of_the_whole_order() {
+    let row = |id: u32| match id % 1000 {
+        7 => format!("{id},,t{}\n", id / 9),
+        _ => format!("{id},{}.5,t{}\n", id / 3 + id * 7919 % 100, id / 9),
+    };
+    let scratch = Scratch::new(&[("t.csv", &format!("id,v,t\n{}", String::from_iter((0..60_000).map(row))))]);
+    scratch.ok("millrun map t.csv -o t.parquet");
+    for order in ["v", "'v nulls first'", "'v desc'", "t --unique --where 'id > 5'"] {
+        let limited = scratch.run(&format!("millrun sort t.parquet --by {order} --limit 70 --threads 2")).stdout;
+        let whole = scratch.run(&format!("millrun sort t.parquet --by {order} | head -n 71")).stdout;
+        assert_eq!((limited.lines().count(), limited), (71, whole), "{order}");
+    }
+}

@@ -180,6 +180,8 @@ fn parquet_that_is_sifted_or_left_as_codes_gives_what_csv_does() {
     scratch.prints(&[(&format!("{last} --stats 2>&1 | grep '^input rows'"), "input rows: 30000")]);
     let failing = "millrun map s.parquet --where 'n = 29999 and item::int > 0' --bad-rows bad.jsonl > /dev/null";
     scratch.prints(&[(&format!("{failing}; millrun map bad.jsonl --select line"), "line|30000")]);
+    let later = "millrun map s.parquet --where 'n = 29998' --select item::int --bad-rows later.jsonl > /dev/null";
+    scratch.prints(&[(&format!("{later}; millrun map later.jsonl --select line"), "line|29999")]);
 }
 
 #[test]

@@ -2,10 +2,14 @@
 
 use std::io::Write;
 
-/// Whether any of `bytes` is `special`. It has no early exit, so that it compiles to vector code.
+/// Whether any of `bytes` is `special`. It looks at whole blocks, so that it compiles to vector code.
 #[inline(always)]
 pub(super) fn holds(bytes: &[u8], special: impl Fn(u8) -> bool) -> bool {
-    bytes.iter().fold(0, |found, &byte| found | u8::from(special(byte))) != 0
+    let within = |block: &[u8]| block.iter().fold(0, |found, &byte| found | u8::from(special(byte))) != 0;
+    match bytes.last_chunk::<16>() {
+        Some(last) => within(last) || bytes.as_chunks::<16>().0.iter().any(|block| within(block)),
+        None => within(bytes),
+    }
 }
 
 #[inline(always)]

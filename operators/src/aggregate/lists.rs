@@ -19,6 +19,10 @@ const FIRST_PIECE: usize = 2;
 const LARGEST_PIECE: usize = 128;
 /// How many values become keys at once, so that they are still in cache when they are used.
 const WINDOW: u64 = 8192;
+/// A place is fetched this many rows before it is written.
+const AHEAD: usize = 32;
+/// The place of a null.
+const NO_PLACE: (u32, u16) = (u32::MAX, 0);
 
 /// Part of a page, and a link to a piece.
 #[derive(Clone, Copy, Default)]
@@ -69,16 +73,14 @@ impl<K: Key> Store<K> {
         Span { link: self.pieces.len(), ..piece }
     }
 
+    /// The page and the index at which the next value goes.
     #[inline(always)]
-    fn push(&mut self, room: &mut Span, key: K) {
+    fn claim(&mut self, room: &mut Span) -> (u32, u16) {
         if room.start == room.end {
             *room = self.new_room(room.link, 1);
         }
-        let slot = &mut self.pages[room.page as usize][usize::from(room.start)];
-        // Stores that miss the cache wait for each other, but prefetches overlap.
-        prefetch(slot);
-        *slot = key;
         room.start += 1;
+        (room.page, room.start - 1)
     }
 }
 
@@ -93,14 +95,26 @@ impl<K: Key> Lists<K> {
         K::Column: AsRef<[K]>,
     {
         let (column, nulls) = codec.read::<K>(array)?;
-        let (keys, store) = (&column.as_ref()[..groups.len()], &mut self.store);
+        let (keys, store) = (column.as_ref(), &mut self.store);
+        // With all places known first, no store waits for its address, and their cache misses overlap.
+        let mut places = vec![NO_PLACE; groups.len()];
         self.rooms.fold(
             groups,
             group_count,
             nulls.as_ref(),
             #[inline(always)]
-            move |room, row| store.push(room, keys[row].clone()),
+            |room, row| places[row] = store.claim(room),
         );
+        for (row, (key, &(page, index))) in keys.iter().zip(&places).enumerate() {
+            if let Some(&(page, index)) = places.get(row + AHEAD)
+                && let Some(page) = store.pages.get(page as usize)
+            {
+                prefetch(page.as_ptr().wrapping_add(index.into()));
+            }
+            if let Some(page) = store.pages.get_mut(page as usize) {
+                page[usize::from(index)] = key.clone();
+            }
+        }
         Ok(())
     }
 
@@ -133,6 +147,11 @@ impl<K: Key> Lists<K> {
         let mut keys = Vec::with_capacity(offsets[groups.len()] as usize);
         groups.iter().flat_map(|&group| self.pieces(group)).for_each(|piece| keys.extend_from_slice(piece));
         Ok(Arc::new(list_of(offsets, K::decode(codec, keys, None)?)?))
+    }
+
+    /// How many values it has room for.
+    pub fn capacity(&self) -> usize {
+        self.store.capacity
     }
 
     /// The bytes that it holds, but for those that keys own.

@@ -69,6 +69,11 @@ pub trait Accumulator: Send {
     fn entries(&self) -> usize {
         0
     }
+
+    /// About how many values it keeps whole. A combiner that fills up steps aside if there are nearly as many as rows.
+    fn kept_values(&self) -> usize {
+        0
+    }
 }
 
 /// Finishes a function, such as a median, from values that are too many to hold.

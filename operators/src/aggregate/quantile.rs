@@ -201,4 +201,8 @@ impl<K: Number> Accumulator for Quantiles<K> {
     fn memory(&self) -> usize {
         self.lists.memory()
     }
+
+    fn kept_values(&self) -> usize {
+        self.lists.capacity()
+    }
 }

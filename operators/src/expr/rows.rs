@@ -74,31 +74,38 @@ impl Datum for Operand<'_> {
     }
 }
 
-/// Reads an argument by row.
-pub(super) struct Values<'a, T: ?Sized> {
-    values: &'a T,
+/// Reads an argument of numbers by row.
+pub(super) struct Values<'a, T> {
+    values: &'a [T],
     step: usize,
 }
 
-pub(super) fn texts(array: &ArrayRef) -> Values<'_, StringViewArray> {
-    Values { values: array.as_string_view(), step: usize::from(array.len() != 1) }
-}
-
-pub(super) fn values<T: ArrowPrimitiveType>(array: &ArrayRef) -> Values<'_, [T::Native]> {
+pub(super) fn values<T: ArrowPrimitiveType>(array: &ArrayRef) -> Values<'_, T::Native> {
     Values { values: array.as_primitive::<T>().values(), step: usize::from(array.len() != 1) }
 }
 
-impl<'a> Values<'a, StringViewArray> {
-    #[inline]
-    pub(super) fn at(&self, row: usize) -> &'a str {
-        self.values.value(row * self.step)
-    }
-}
-
-impl<T: Copy> Values<'_, [T]> {
+impl<T: Copy> Values<'_, T> {
     #[inline]
     pub(super) fn at(&self, row: usize) -> T {
         self.values[row * self.step]
+    }
+}
+
+/// Reads an argument of text by row.
+pub(super) struct Texts<'a> {
+    values: &'a StringViewArray,
+    constant: Option<&'a str>,
+}
+
+pub(super) fn texts(array: &ArrayRef) -> Texts<'_> {
+    let values = array.as_string_view();
+    Texts { values, constant: (values.len() == 1).then(|| values.value(0)) }
+}
+
+impl<'a> Texts<'a> {
+    #[inline(always)]
+    pub(super) fn at(&self, row: usize) -> &'a str {
+        self.constant.unwrap_or_else(|| self.values.value(row))
     }
 }
 

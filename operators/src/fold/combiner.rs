@@ -48,7 +48,9 @@ impl Operator for Combiner {
         }
         self.table.add(&packet.batch)?;
         let is_full = self.table.is_full(self.share.bytes().min(MAX_BYTES));
-        if is_full || self.table.entries() >= TRIAL_ENTRIES {
+        if is_full {
+            self.bypass.judge(self.table.entries().max(self.table.kept_values()));
+        } else if self.table.entries() >= TRIAL_ENTRIES {
             self.bypass.judge(self.table.entries());
         }
         if is_full || self.bypass.is_open() { self.end(out) } else { Ok(()) }

@@ -81,6 +81,11 @@ impl Table {
         self.accumulators.iter().map(|accumulator| accumulator.entries()).fold(self.count(), usize::max)
     }
 
+    /// The most values that one of its aggregates keeps whole.
+    pub(super) fn kept_values(&self) -> usize {
+        self.accumulators.iter().map(|accumulator| accumulator.kept_values()).max().unwrap_or(0)
+    }
+
     /// The bytes that it holds.
     pub fn memory(&self) -> usize {
         self.grouper.memory().saturating_add(self.accumulators.iter().map(|accumulator| accumulator.memory()).sum())

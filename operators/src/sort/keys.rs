@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryViewArray, BooleanArray, RecordBatch, Scalar};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryViewArray, RecordBatch, Scalar, new_null_array};
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::kernels::cmp::{gt_eq, lt_eq};
 use arrow::compute::{SortOptions, filter_record_batch};
 use arrow::datatypes::{DataType, Schema, UInt64Type};
 use arrow::row::{RowConverter, SortField};
-use millrun_engine::{Result, as_bytes};
+use millrun_engine::{Comparison, Constraint, Result, Sieve, as_bytes};
+use parking_lot::Mutex;
 
 use crate::batch::unpin;
 use crate::keys::canonical;
@@ -94,6 +96,7 @@ impl Keyed {
 }
 
 /// The last key that can be within a limit.
+#[derive(Debug)]
 pub(super) struct Cutoff {
     pub key: Box<[u8]>,
     /// Its first column, and the value there, if Arrow can compare with it.
@@ -111,12 +114,43 @@ impl Cutoff {
 
     /// Drops the rows that the first column alone rules out, which spares making their keys.
     pub fn sift(&self, batch: RecordBatch) -> Result<RecordBatch> {
-        let Some(((column, options), value)) = &self.first else { return Ok(batch) };
+        let within = self.first.as_ref().and_then(|((column, _), _)| self.within(batch.column(*column)));
+        within.map_or(Ok(batch.clone()), |within| Ok(filter_record_batch(&batch, &within.into())?))
+    }
+
+    /// Which `values` of the first column may be in rows that are within the limit; `None` if any may.
+    fn within(&self, values: &ArrayRef) -> Option<BooleanBuffer> {
+        let ((_, options), value) = self.first.as_ref()?;
         let compare = if options.descending { gt_eq } else { lt_eq };
-        let mut within = compare(&canonical(batch.column(*column))?, value)?;
-        if let Some(nulls) = within.nulls().filter(|_| options.nulls_first) {
-            within = BooleanArray::from(within.values() | &!nulls.inner());
+        let (within, nulls) = compare(&canonical(values).ok()?, value).ok()?.into_parts();
+        Some(match nulls {
+            Some(nulls) if options.nulls_first => &within | &!nulls.inner(),
+            Some(nulls) => &within & nulls.inner(),
+            None => within,
+        })
+    }
+}
+
+/// The tightest cut-off of a sort's lanes, by which its source can skip rows.
+#[derive(Clone, Debug, Default)]
+pub struct SharedCutoff(Arc<Mutex<Option<Arc<Cutoff>>>>);
+
+impl SharedCutoff {
+    pub(super) fn offer(&self, cutoff: &Arc<Cutoff>) {
+        let mut known = self.0.lock();
+        if known.as_ref().is_none_or(|known| cutoff.key < known.key) {
+            *known = Some(cutoff.clone());
         }
-        Ok(filter_record_batch(&batch, &within)?)
+    }
+
+    /// What to ask of the input's `column`, which must be the first key. It has no fixed bound, only a sieve.
+    pub fn constraint(&self, column: &str) -> Constraint {
+        let shared = self.0.clone();
+        let sieve = Sieve(Arc::new(move |values| {
+            let cutoff = shared.lock().clone()?;
+            cutoff.within(values)
+        }));
+        let values = new_null_array(&DataType::Int64, 1);
+        Constraint { column: column.into(), comparison: Comparison::Equal, values, sieve: Some(sieve) }
     }
 }

@@ -18,7 +18,7 @@ mod trim;
 use arrow::datatypes::SchemaRef;
 use millrun_engine::{Result, Share};
 
-pub use self::keys::{ASCENDING, SortKey};
+pub use self::keys::{ASCENDING, SharedCutoff, SortKey};
 pub use self::merge::Cursor;
 use self::merge::{Run, Slicer};
 pub use self::sorter::Sorter;
@@ -42,12 +42,22 @@ pub struct SortPlan {
     pub unique: Option<Vec<usize>>,
     /// Keep only this many rows. It needs a single part.
     pub limit: Option<usize>,
+    /// Where sorters tell which keys the limit has ruled out.
+    pub cutoff: SharedCutoff,
 }
 
 impl SortPlan {
     /// Sorts whole rows by `keys`, as one part.
     pub fn new(schema: SchemaRef, keys: Vec<SortKey>) -> SortPlan {
-        SortPlan { shown: schema.fields().len(), schema, keys, parts: 1, unique: None, limit: None }
+        SortPlan {
+            shown: schema.fields().len(),
+            schema,
+            keys,
+            parts: 1,
+            unique: None,
+            limit: None,
+            cutoff: SharedCutoff::default(),
+        }
     }
 
     /// What must be applied to the merged rows, for `unique` and `limit` to hold across runs.

@@ -47,7 +47,7 @@ pub struct Sorter {
     kept_bytes: usize,
     runs: BTreeMap<usize, Vec<Run>>,
     /// No row past this key can be within the limit.
-    cutoff: Option<Cutoff>,
+    cutoff: Option<Arc<Cutoff>>,
 }
 
 impl Sorter {
@@ -185,6 +185,8 @@ impl Sorter {
             }
             if trim.is_full() {
                 let last = Cutoff::new(&self.encoder.encode(batch.slice(rows - 1, 1))?, &self.plan.keys)?;
+                let last = Arc::new(last);
+                self.plan.cutoff.offer(&last);
                 self.cutoff = self.cutoff.take().into_iter().chain([last]).min_by(|a, b| a.key.cmp(&b.key));
             }
             let bytes = (rows * row_bytes).max(data_bytes(&batch));

@@ -17,11 +17,13 @@ const JOINER: u32 = 1 << 27;
 pub struct Normalizer {
     lowercase: bool,
     rules: Vec<u32>,
+    /// For any two bytes, whether they are known to be a character that stays as it is.
+    stays: Box<[bool; 1 << 16]>,
 }
 
 impl Normalizer {
     pub fn new(lowercase: bool) -> Normalizer {
-        Normalizer { lowercase, rules: Vec::new() }
+        Normalizer { lowercase, rules: Vec::new(), stays: Box::new([false; 1 << 16]) }
     }
 
     /// The exact form of one word.
@@ -50,6 +52,9 @@ impl Normalizer {
             while leads != 0 {
                 let at = index * 64 + leads.trailing_zeros() as usize;
                 leads &= leads - 1;
+                if self.stays[usize::from(u16::from_le_bytes(text[at..at + 2].as_chunks().0[0]))] {
+                    continue;
+                }
                 let (rule, len) = self.rule_at(text, at);
                 text[at..at + 2].copy_from_slice(&(rule as u16).to_le_bytes());
                 if len > 2 {
@@ -106,6 +111,9 @@ impl Normalizer {
             self.rules.resize(code as usize + 1, 0);
         }
         self.rules[code as usize] = rule;
+        if original.len_utf8() == 2 && replacement == original && rule == KNOWN | u32::from_le_bytes(bytes) {
+            self.stays[usize::from(rule as u16)] = true;
+        }
         rule
     }
 }

@@ -4,10 +4,10 @@
 
 use std::hint::select_unpredictable;
 use std::mem::MaybeUninit;
-use std::ptr::{copy, read_volatile};
+use std::ptr::copy;
 
-/// The quick loop moves this many bytes for every element, whatever its length.
-const STEP: usize = 16;
+use millrun_engine::vectorized;
+
 /// The longest element that the quick loop takes.
 const LONGEST: usize = 64;
 /// No element of three bytes gives more than [`LONGEST`].
@@ -48,15 +48,25 @@ pub(super) fn decompress(input: &[u8]) -> Option<Vec<u8>> {
     let (length, mut input) = super::varint(input)?;
     let length = usize::try_from(length).ok().filter(|length| length / MAX_EXPANSION <= input.len())?;
     let mut out = Vec::with_capacity(length);
-    let mut patience = PATIENCE;
+    let (mut patience, has_long_copies) = (PATIENCE, length / 3 > input.len());
     while !input.is_empty() {
         let counted = counting_numbers(input, &mut out, length);
         input = &input[counted..];
         patience = if counted > LONGEST { PATIENCE } else { patience.saturating_sub(1) };
         if patience == 0 {
-            input = &input[usual_elements(&input[..input.len().min(SPAN)], &mut out)..];
+            input = vectorized(
+                #[inline(always)]
+                || {
+                    if has_long_copies {
+                        span::<32>(input, &mut out, length)
+                    } else {
+                        span::<16>(input, &mut out, length)
+                    }
+                },
+            )?;
+        } else {
+            input = any_element(input, &mut out, length)?;
         }
-        input = any_element(input, &mut out, length)?;
     }
     (out.len() == length).then_some(out)
 }
@@ -95,27 +105,38 @@ fn any_element<'a>(input: &'a [u8], out: &mut Vec<u8>, limit: usize) -> Option<&
     Some(rest)
 }
 
-/// Decodes elements up to an unusual one, or nearly to the end of `input` or of the room in `out`, and says how many
-/// bytes those took. It always leaves some.
-fn usual_elements(input: &[u8], out: &mut Vec<u8>) -> usize {
-    let (mut read, mut written, base) = (0, out.len(), out.as_mut_ptr());
-    let (read_end, written_end) = (input.len().saturating_sub(LONGEST + 1), out.capacity().saturating_sub(LONGEST));
-    let mut tag = usize::from(input[0]);
+/// Decodes the elements that start in the first [`SPAN`] bytes of `input`, and gives the rest.
+#[inline(always)]
+fn span<'a, const STEP: usize>(input: &'a [u8], out: &mut Vec<u8>, limit: usize) -> Option<&'a [u8]> {
+    // The size of the element that would start at each byte. Finding the next one then takes a single load.
+    let (mut sizes, mut read) = ([0; SPAN], 0);
+    let size = |tag: u8| 1 + if tag & 3 == 0 { (tag >> 2) + 1 } else { tag & 3 };
+    sizes.iter_mut().zip(input).for_each(|(slot, &tag)| *slot = size(tag));
+    while read < SPAN.min(input.len()) {
+        read = usual_elements::<STEP>(input, &sizes, read, out);
+        read = input.len() - any_element(input.get(read..)?, out, limit)?.len();
+    }
+    Some(&input[read..])
+}
+
+/// Decodes elements from `read` on, up to an unusual one, or nearly to the end of `input`, of their `sizes` or of the
+/// room in `out`, and says where it stopped. It always leaves some. It moves at least `STEP` bytes for each.
+#[inline(always)]
+fn usual_elements<const STEP: usize>(input: &[u8], sizes: &[u8; SPAN], mut read: usize, out: &mut Vec<u8>) -> usize {
+    let (mut written, base) = (out.len(), out.as_mut_ptr());
+    let read_end = input.len().saturating_sub(LONGEST + 1).min(SPAN);
+    let written_end = out.capacity().saturating_sub(LONGEST);
     while read < read_end && written < written_end {
         // SAFETY: `input` has more than `LONGEST` bytes after the tag at `read`.
-        let (next, ahead) =
-            unsafe { (input.as_ptr().add(read + 1), &*input.as_ptr().add(read + 1).cast::<[u8; 65]>()) };
-        let (Tag { mask, distance, length }, is_literal) = (TAGS[tag], tag & 3 == 0);
-        let number = u32::from_le_bytes([ahead[0], ahead[1], ahead[2], ahead[3]]);
+        let (tag, next) = unsafe { (*input.get_unchecked(read), input.as_ptr().add(read + 1)) };
+        let (Tag { mask, distance, length }, is_literal) = (TAGS[usize::from(tag)], tag & 3 == 0);
+        // SAFETY: as above.
+        let number = u32::from_le_bytes(unsafe { next.cast::<[u8; 4]>().read() });
         let (distance, length) = ((number & mask) as usize + usize::from(distance), usize::from(length));
         if distance < length || distance > written {
             break;
         }
-        let (after_literal, after_copy) = ((tag >> 2) + 1, tag & 3);
-        // SAFETY: these are references. As volatile loads, both start before the choice between them is known.
-        let tags = [&ahead[after_literal], &ahead[after_copy]].map(|tag| usize::from(unsafe { read_volatile(tag) }));
-        tag = select_unpredictable(is_literal, tags[0], tags[1]);
-        read += 1 + select_unpredictable(is_literal, after_literal, after_copy);
+        read += usize::from(sizes[read]);
         // SAFETY: either source starts with `length` bytes that are set, and has `LONGEST` within its allocation, as
         // the target does. The surplus bytes are moved untyped, and lie beyond the new length.
         unsafe {

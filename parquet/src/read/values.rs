@@ -78,12 +78,7 @@ impl Values for Strings {
             });
             (at, longest) = (at + 4 + value.len(), longest.max(value.len()));
         }
-        // Short lengths are ASCII, so no character can span two values, and one check does for all.
-        let is_text = |bytes: &[u8]| simdutf8::basic::from_utf8(bytes).is_ok();
-        let starts = std::iter::successors(Some(0), |&start| Some(start + 4 + value(start)?.len()));
-        let all_text =
-            || if longest < 0x80 { is_text(&bytes[..at]) } else { starts.take(count).filter_map(value).all(is_text) };
-        if self.is_text && !all_text() {
+        if self.is_text && !is_text(&bytes[..at], longest) {
             return Err("a text column has bytes that are not UTF-8".into());
         }
         if longest > INLINE {
@@ -105,6 +100,20 @@ impl Values for Strings {
         // SAFETY: `read` checked that text is UTF-8.
         Ok(if self.is_text { Arc::new(unsafe { bytes.to_string_view_unchecked() }) } else { Arc::new(bytes) })
     }
+}
+
+/// Whether each of these plain `values` is UTF-8. With ASCII in place of their lengths, no character can span two of
+/// them, and one check does for all.
+fn is_text(values: &[u8], longest: usize) -> bool {
+    if longest < 0x80 {
+        return simdutf8::basic::from_utf8(values).is_ok();
+    }
+    let (mut blanked, mut at) = (values.to_vec(), 0);
+    while let Some(length) = values[at..].first_chunk() {
+        blanked[at..at + 4].fill(0);
+        at += 4 + u32::from_le_bytes(*length) as usize;
+    }
+    simdutf8::basic::from_utf8(&blanked).is_ok()
 }
 
 /// For each length up to 12, the bits of a view that hold the length and the bytes.

@@ -12,7 +12,7 @@ use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
 
 use super::values::{self, Dictionary, Values};
-use super::{PAGE_BYTES, Purpose};
+use super::{PAGE_BYTES, Purpose, put_varint, snappy};
 use crate::Outcome;
 
 const PAGE_ROWS: usize = 32 << 10;
@@ -93,10 +93,10 @@ impl Column {
         if self.stored.max_def_level() > 0 {
             page.extend([0; 4]);
             if valid.count_set_bits() == valid.len() {
-                start_run(valid.len() << 1, &mut page);
+                put_varint(valid.len() << 1, &mut page);
                 page.push(1);
             } else {
-                start_run(valid.values().len() << 1 | 1, &mut page);
+                put_varint(valid.values().len() << 1 | 1, &mut page);
                 page.extend_from_slice(valid.values());
             }
             let length = page.len() as u32 - 4;
@@ -141,8 +141,7 @@ impl Column {
             return Err("a page would be over 2 GiB".into());
         }
         if self.purpose == Purpose::Output {
-            bytes = snap::raw::Encoder::new().compress_vec(&bytes)?;
-            bytes.shrink_to_fit();
+            bytes = snappy::compress(&bytes)?;
         }
         self.page_bytes += bytes.len();
         Ok(CompressedPage::new(page(bytes.into()), size))
@@ -178,26 +177,18 @@ impl Column {
     }
 }
 
-/// A run's header has its length, and in its lowest bit whether it is packed, seven bits to a byte.
-fn start_run(mut header: usize, out: &mut Vec<u8>) {
-    while header >= 0x80 {
-        out.push(header as u8 | 0x80);
-        header >>= 7;
-    }
-    out.push(header as u8);
-}
-
-/// Appends the width that `count` different codes need, and then `codes` as one run.
+/// Appends the width that `count` different codes need, and then `codes` as one run. A run's header has its
+/// length, and in its lowest bit whether it is packed.
 fn pack(codes: &[u32], count: usize, out: &mut Vec<u8>) {
     let width = count.max(2).next_power_of_two().ilog2() as usize;
     out.push(width as u8);
     let Some(first) = codes.first() else { return };
     if codes.iter().all(|code| code == first) {
-        start_run(codes.len() << 1, out);
+        put_varint(codes.len() << 1, out);
         return out.extend(&first.to_le_bytes()[..width.div_ceil(8)]);
     }
     let groups = codes.len().div_ceil(8);
-    start_run(groups << 1 | 1, out);
+    put_varint(groups << 1 | 1, out);
     let end = out.len() + groups * width;
     out.reserve(groups * width + 4);
     let (mut word, mut bits) = (0, 0);

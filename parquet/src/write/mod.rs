@@ -1,6 +1,7 @@
 //! A row group as a small Parquet file of its own.
 
 mod column;
+mod snappy;
 mod values;
 
 use std::io::Write;
@@ -143,6 +144,15 @@ fn general(sample: &RecordBatch, purpose: Purpose, coded: &[bool]) -> Outcome<Ar
     Ok(ArrowWriter::try_new_with_options(Vec::new(), sample.schema(), options)?)
 }
 
+/// Appends `number`, seven bits to a byte.
+fn put_varint(mut number: usize, out: &mut Vec<u8>) {
+    while number >= 0x80 {
+        out.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    out.push(number as u8);
+}
+
 /// Whether a dictionary may pay. A sample too small to tell gets one, which is dropped if it outgrows its page.
 fn repeats(column: &ArrayRef) -> bool {
     let sample = column.slice(0, column.len().min(SAMPLE_ROWS));
@@ -154,5 +164,6 @@ fn repeats(column: &ArrayRef) -> bool {
         (_, Some(width)) => data.buffers()[0].chunks_exact(width).skip(data.offset()).take(data.len()).collect(),
         _ => return true,
     };
-    values.len() <= 128.max(sample.len() * 3 / 4)
+    // So many repeats in a full sample mean a few ten thousand values at most, which is what a page holds.
+    values.len() <= 128.max(sample.len() - sample.len().min(SAMPLE_ROWS / 16))
 }

@@ -4,6 +4,7 @@ use arrow::datatypes::DataType;
 use memchr::memmem::Finder;
 use regex::{Regex, RegexBuilder};
 
+use super::search::places;
 use super::{Kind, coerce};
 use crate::expr::node::Node;
 use crate::expr::rows::{self, Outcome, excerpt, texts};
@@ -56,12 +57,14 @@ impl Matcher {
             }
             None => Matcher::Exact(piece),
             Some((first, middle)) => {
-                let middle = middle.iter().map(|piece| Finder::new(piece).into_owned()).collect();
+                let middle = middle.iter().filter(|piece| !piece.is_empty());
+                let middle = middle.map(|piece| Finder::new(piece).into_owned()).collect();
                 Matcher::Pieces { first: first.clone(), middle, last: piece }
             }
         })
     }
 
+    #[inline(always)]
     fn matches(&self, text: &str) -> bool {
         match self {
             Matcher::Exact(whole) => text == whole,
@@ -75,9 +78,10 @@ impl Matcher {
                     return false;
                 };
                 let mut rest = rest.as_bytes();
-                middle
-                    .iter()
-                    .all(|piece| piece.find(rest).map(|at| rest = &rest[at + piece.needle().len()..]).is_some())
+                middle.iter().all(|piece| {
+                    let found = places(rest, piece.needle(), Some(piece)).next();
+                    found.map(|at| rest = &rest[at + piece.needle().len()..]).is_some()
+                })
             }
         }
     }

@@ -6,6 +6,7 @@ mod like;
 mod number;
 mod pattern;
 mod runs;
+mod search;
 mod text;
 mod time;
 mod time_format;

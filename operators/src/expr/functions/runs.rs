@@ -6,6 +6,9 @@
 use std::ops::Range;
 
 use regex_syntax::hir::{Class, Hir, HirKind, Look};
+use wide::u8x16;
+
+use super::search::marks;
 
 /// Each start is tried afresh, so the time can grow with the square of the length. Longer text is not for this.
 const MAX_TEXT_BYTES: usize = 128;
@@ -17,6 +20,8 @@ pub(super) type Edges = [usize; MAX_RUNS + 1];
 /// As many bytes of a set as there are, within limits.
 struct Run {
     set: [bool; 256],
+    /// The same set: the first byte of each range, and how many more it has.
+    ranges: Vec<[u8x16; 2]>,
     least: usize,
     most: usize,
 }
@@ -32,8 +37,33 @@ pub(super) struct Runs {
 }
 
 impl Run {
+    fn of_set(set: [bool; 256], least: usize, most: usize) -> Run {
+        let (bytes, mut ranges) = (Vec::from_iter((0..=u8::MAX).filter(|&byte| set[usize::from(byte)])), Vec::new());
+        for range in bytes.chunk_by(|a, b| a + 1 == *b) {
+            ranges.push([range[0], (range.len() - 1) as u8].map(u8x16::splat));
+        }
+        Run { set, ranges, least, most }
+    }
+
     fn of_byte(byte: u8, least: usize, most: usize) -> Run {
-        Run { set: std::array::from_fn(|own| own == usize::from(byte)), least, most }
+        Run::of_set(std::array::from_fn(|own| own == usize::from(byte)), least, most)
+    }
+
+    /// The first place from `at` on whose byte is in the set, or is not; or else the end.
+    #[inline(always)]
+    fn seek(&self, text: &[u8], mut at: usize, is_in: bool) -> usize {
+        let test = |block: u8x16| {
+            let within = |&[first, more]: &[u8x16; 2]| (block - first).min(more).simd_eq(block - first);
+            let found = self.ranges.iter().fold(u8x16::splat(0), |found, range| found | within(range));
+            if is_in { found } else { !found }
+        };
+        while at < text.len() {
+            match marks(text, at, test) {
+                0 => at += size_of::<u8x16>(),
+                found => return at + found.trailing_zeros() as usize,
+            }
+        }
+        text.len()
     }
 
     fn new(part: &Hir, least: usize, most: usize) -> Option<Run> {
@@ -46,7 +76,7 @@ impl Run {
         let last = ranges.last()?;
         let has_all = last.start() <= '\u{80}' && last.end() == char::MAX && least <= 1 && most == usize::MAX;
         let has = |byte| ranges.iter().any(|range| (range.start()..=range.end()).contains(&char::from(byte as u8)));
-        (last.end().is_ascii() || has_all).then(|| Run { set: std::array::from_fn(has), least, most })
+        (last.end().is_ascii() || has_all).then(|| Run::of_set(std::array::from_fn(has), least, most))
     }
 }
 
@@ -94,11 +124,18 @@ impl Runs {
 
     /// Where `group` lies in the first match from `from` on. `edges` is only room to work in.
     #[inline]
-    pub(super) fn find(&self, text: &str, from: usize, group: usize, edges: &mut Edges) -> Option<Range<usize>> {
+    pub(super) fn find(&self, text: &str, mut from: usize, group: usize, edges: &mut Edges) -> Option<Range<usize>> {
         let (text, first, group) = (text.as_bytes(), &self.runs[0], self.groups.get(group)?);
-        let starts = from..if self.at_start { text.len().min(1) } else { text.len() };
-        let mut starts = starts.filter(|&start| first.least == 0 || first.set[usize::from(text[start])]);
-        starts.any(|start| self.matches(text, start, edges)).then(|| edges[group.start]..edges[group.end])
+        let end = if self.at_start { text.len().min(1) } else { text.len() };
+        loop {
+            let start = if first.least == 0 { from } else { first.seek(text, from, true) };
+            if start >= end {
+                return None;
+            } else if self.matches(text, start, edges) {
+                return Some(edges[group.start]..edges[group.end]);
+            }
+            from = start + 1;
+        }
     }
 
     #[inline]
@@ -107,7 +144,7 @@ impl Runs {
             let has = |byte: &&u8| run.set[usize::from(**byte)];
             let length = match run.most {
                 1 => usize::from(text.get(at).filter(has).is_some()),
-                most => text[at..].iter().take(most).take_while(has).count(),
+                most => (run.seek(text, at, false) - at).min(most),
             };
             if length < run.least {
                 return false;
@@ -141,7 +178,7 @@ mod tests {
             let regex = regex::Regex::new(&pattern).unwrap();
             for _ in 0..30 {
                 let text = String::from_iter(
-                    (0..random.usize(..9))
+                    (0..random.usize(..30))
                         .map(|_| random.choice(["a", "a", "b", "/", "/", "1", "я", "中", "\n"]).unwrap()),
                 );
                 let (from, group) = (text.floor_char_boundary(random.usize(..3)), random.usize(..3));

@@ -7,6 +7,7 @@ use arrow::datatypes::{DataType, Int64Type};
 use memchr::memmem::Finder;
 use millrun_engine::TEXT;
 
+use super::search::{is_ascii, places};
 use super::{Kind, coerce};
 use crate::expr::node::Node;
 use crate::expr::rows::{self, Outcome, texts, values};
@@ -15,17 +16,18 @@ use crate::expr::rows::{self, Outcome, texts, values};
 const MAX_PADDED: i64 = 1 << 20;
 
 pub(super) fn characters(text: &str) -> usize {
-    if text.is_ascii() { text.len() } else { text.chars().count() }
+    if is_ascii(text) { text.len() } else { text.chars().count() }
 }
 
 /// The characters from `start` up to `end`, counted from 0, as far as `text` has them.
+#[inline(always)]
 fn cut(text: &str, start: i64, end: i64) -> &str {
-    let ascii = text.is_ascii();
-    let offset = |position: i64| match position.clamp(0, text.len() as i64) as usize {
-        position if ascii => position,
-        position => text.char_indices().nth(position).map_or(text.len(), |(offset, _)| offset),
-    };
-    &text[offset(start.min(end))..offset(end)]
+    let [start, end] = [start.min(end), end].map(|position| position.clamp(0, text.len() as i64) as usize);
+    if is_ascii(text) {
+        return &text[start..end];
+    }
+    let offset = |position| text.char_indices().nth(position).map_or(text.len(), |(offset, _)| offset);
+    &text[offset(start)..offset(end)]
 }
 
 /// Whether `c` is one of Unicode's space separators; tabs and line ends are not.
@@ -134,60 +136,45 @@ fn finder(arguments: &[Node]) -> Option<Finder<'static>> {
     arguments[1].as_text().map(|text| Finder::new(text).into_owned())
 }
 
-/// The parts of `text` between separators. An empty separator splits it into characters.
-#[inline]
-fn split<'a>(text: &'a str, separator: &str, finder: Option<&Finder>) -> impl Iterator<Item = &'a str> + Clone {
-    let mut rest = Some(text);
-    std::iter::from_fn(move || {
-        let text = rest?;
-        let found = match (separator.as_bytes(), finder) {
-            ([], _) => text.char_indices().nth(1).map(|(offset, _)| offset),
-            ([byte], _) => find_byte(*byte, text.as_bytes()),
-            (_, Some(finder)) => finder.find(text.as_bytes()),
-            (bytes, None) => memchr::memmem::find(text.as_bytes(), bytes),
-        };
-        rest = found.map(|offset| &text[offset + separator.len()..]);
-        Some(&text[..found.unwrap_or(text.len())])
-    })
-}
-
-/// As `memchr`, which takes longer to call than a separator that is near takes to find.
-#[inline]
-fn find_byte(byte: u8, text: &[u8]) -> Option<usize> {
-    const ONES: u128 = u128::MAX / 0xff;
-    let Some((near, far)) = text.split_first_chunk() else { return text.iter().position(|&own| own == byte) };
-    let differences = u128::from_le_bytes(*near) ^ u128::from_le_bytes([byte; 16]);
-    match differences.wrapping_sub(ONES) & !differences & ONES << 7 {
-        0 => memchr::memchr(byte, far).map(|offset| near.len() + offset),
-        equal => Some(equal.trailing_zeros() as usize / 8),
-    }
-}
-
 pub(super) fn replace(arguments: Vec<Node>) -> Node {
     let finder = finder(&arguments);
     Node::kernel(TEXT, arguments, move |arguments| {
         let [subjects, olds, news] = [0, 1, 2].map(|index| texts(&arguments[index]));
         rows::write(arguments, |row, out| {
-            let new = if olds.at(row).is_empty() { "" } else { news.at(row) };
-            for (index, part) in split(subjects.at(row), olds.at(row), finder.as_ref()).enumerate() {
-                if index > 0 && !new.is_empty() {
-                    out.push_str(new);
+            let (text, old, new, mut copied) = (subjects.at(row), olds.at(row), news.at(row), 0);
+            if !old.is_empty() {
+                for at in places(text.as_bytes(), old.as_bytes(), finder.as_ref()) {
+                    out.push_str(&text[copied..at]);
+                    if !new.is_empty() {
+                        out.push_str(new);
+                    }
+                    copied = at + old.len();
                 }
-                out.push_str(part);
             }
+            out.push_str(&text[copied..]);
             Ok(())
         })
     })
 }
 
+/// A negative number counts from the end. An empty separator splits the text into characters.
 pub(super) fn split_part(arguments: Vec<Node>) -> Node {
     let finder = finder(&arguments);
     Node::kernel(TEXT, arguments, move |arguments| {
         let (separators, numbers) = (texts(&arguments[1]), values::<Int64Type>(&arguments[2]));
         rows::slice(arguments, |row, text| {
-            let mut parts = split(text, separators.at(row), finder.as_ref());
-            let index = numbers.at(row) + if numbers.at(row) < 0 { parts.clone().count() as i64 } else { -1 };
-            usize::try_from(index).ok().and_then(|index| parts.nth(index)).unwrap_or("")
+            let (separator, number) = (separators.at(row), numbers.at(row));
+            if separator.is_empty() {
+                let index = number + if number < 0 { characters(text) as i64 } else { -1 };
+                return cut(text, index, index + 1);
+            }
+            let mut places = places(text.as_bytes(), separator.as_bytes(), finder.as_ref());
+            let start = match number + if number < 0 { places.clone().count() as i64 + 1 } else { -1 } {
+                ..0 => None,
+                0 => Some(0),
+                index => places.nth(index as usize - 1).map(|at| at + separator.len()),
+            };
+            start.map_or("", |start| &text[start..places.next().unwrap_or(text.len())])
         })
     })
 }
