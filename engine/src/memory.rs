@@ -38,12 +38,13 @@ pub struct Share {
     limit: usize,
     weight: usize,
     total_weight: Arc<AtomicUsize>,
+    spills: Arc<AtomicUsize>,
 }
 
 impl Share {
     pub(crate) fn claim(limit: usize, weight: usize, actors: usize, total_weight: &Arc<AtomicUsize>) -> Share {
         total_weight.fetch_add(weight * actors, Relaxed);
-        Share { limit, weight, total_weight: total_weight.clone() }
+        Share { limit, weight, total_weight: total_weight.clone(), spills: Arc::default() }
     }
 
     /// A share of exactly `bytes`, for an operator that runs outside a job.
@@ -54,6 +55,16 @@ impl Share {
     /// Its size.
     pub fn bytes(&self) -> usize {
         self.limit / 2 / self.total_weight.load(Relaxed) * self.weight
+    }
+
+    /// How often the actors that hold clones of it have spilled, each at most.
+    pub fn spills(&self) -> usize {
+        self.spills.load(Relaxed)
+    }
+
+    /// Says that one of them is at its `count`th spill.
+    pub fn note_spill(&self, count: usize) {
+        self.spills.fetch_max(count, Relaxed);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::compute::interleave_record_batch;
 use arrow::datatypes::{Schema, SchemaRef};
 use foldhash::HashMap;
@@ -65,6 +65,18 @@ impl Partitioner {
         let (batches, known, folders) = Default::default();
         Partitioner { keys, encoder, share, batches, known, folders, sequence: 0, held_bytes: 0, emptying: false }
     }
+
+    /// The index of the folder whose `identity` is this `part` and then the values of the `keys`.
+    fn folder_of(&mut self, identity: &[u8], keys: &Schema, part: usize) -> Result<usize> {
+        if let Some(&folder) = self.known.get(identity) {
+            return Ok(folder);
+        }
+        let path = folder_path(keys, &identity[size_of::<usize>()..])?;
+        self.held_bytes += FOLDER_BYTES + 2 * path.len();
+        self.known.insert(identity.into(), self.folders.len());
+        self.folders.push((Address { folder: Some(path.into()), part }, Vec::new()));
+        Ok(self.folders.len() - 1)
+    }
 }
 
 impl Encode for Partitioner {
@@ -75,19 +87,21 @@ impl Encode for Partitioner {
         }
         let keys = packet.batch.project(&self.keys)?;
         let cells = cells_of(&keys, Dialect::Plain)?;
-        let mut identity = Vec::new();
+        // Within a batch, equal views are equal text, so a lone key of text is spelled out once for each.
+        let views =
+            keys.column(0).as_string_view_opt().filter(|text| keys.num_columns() == 1 && text.null_count() == 0);
+        let (mut by_view, mut identity) = (HashMap::default(), Vec::new());
         for row in 0..rest.num_rows() {
-            identity.clear();
-            identity.extend_from_slice(&packet.part.to_le_bytes());
-            cells.iter().for_each(|cells| cells.put_delimited(row, &mut identity));
-            let folder = match self.known.get(identity.as_slice()) {
+            let view = views.map(|text| text.views()[row]);
+            let folder = match view.and_then(|view| by_view.get(&view)) {
                 Some(&folder) => folder,
                 None => {
-                    let path = folder_path(keys.schema_ref(), &identity[size_of::<usize>()..])?;
-                    self.held_bytes += FOLDER_BYTES + 2 * path.len();
-                    self.known.insert(identity.as_slice().into(), self.folders.len());
-                    self.folders.push((Address { folder: Some(path.into()), part: packet.part }, Vec::new()));
-                    self.folders.len() - 1
+                    identity.clear();
+                    identity.extend_from_slice(&packet.part.to_le_bytes());
+                    cells.iter().for_each(|cells| cells.put_delimited(row, &mut identity));
+                    let folder = self.folder_of(&identity, keys.schema_ref(), packet.part)?;
+                    by_view.extend(view.map(|view| (view, folder)));
+                    folder
                 }
             };
             self.folders[folder].1.push((self.batches.len(), row));

@@ -6,7 +6,7 @@ use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
 use arrow::datatypes::{DataType, Int64Type};
 use millrun_engine::{Result, Usage};
 
-use super::slots::Slots;
+use super::slots::{FEW_GROUPS, Slots, sum_few_groups};
 use super::{Accumulator, Aggregate};
 
 /// The number of rows or, given an argument, of those where it is not null.
@@ -35,6 +35,9 @@ impl Accumulator for Counts {
             ([only], nulls) => *only += (groups.len() - nulls.map_or(0, |nulls| nulls.null_count())) as i64,
             (counts, Some(nulls)) if nulls.null_count() > 0 => {
                 groups.iter().zip(&nulls).for_each(|(&group, valid)| counts[group as usize] += i64::from(valid));
+            }
+            (counts, _) if counts.len() <= FEW_GROUPS => {
+                counts.iter_mut().zip(sum_few_groups(groups, |_| [1])).for_each(|(count, [rows])| *count += rows);
             }
             _ => self.0.fold(groups, group_count, None, |count, _| *count += 1),
         }

@@ -106,18 +106,21 @@ impl<T: Clone> Slots<T> {
 /// With up to this many groups, neighbouring rows are often of the same one.
 pub(super) const FEW_GROUPS: usize = 16;
 
-/// The sums of each row's two `terms`, by group. Neighbouring rows add to different copies of a sum, so that none waits
+/// The sums of each row's `terms`, by group. Neighbouring rows add to different copies of a sum, so that none waits
 /// for the one before it.
 #[inline(always)]
-pub(super) fn sum_few_groups(groups: &[u32], terms: impl Fn(usize) -> [i64; 2]) -> [[i64; 2]; FEW_GROUPS] {
-    let add = |sums: &mut [i64; 2], [first, second]: [i64; 2]| *sums = [sums[0] + first, sums[1] + second];
-    let (mut copies, (blocks, rest)) = ([[[0; 2]; FEW_GROUPS]; BLOCK], groups.as_chunks::<BLOCK>());
-    for (index, block) in blocks.iter().enumerate() {
-        for (offset, (copy, &group)) in copies.iter_mut().zip(block).enumerate() {
+pub(super) fn sum_few_groups<const N: usize>(
+    groups: &[u32],
+    terms: impl Fn(usize) -> [i64; N],
+) -> [[i64; N]; FEW_GROUPS] {
+    let add = |sums: &mut [i64; N], terms: [i64; N]| *sums = std::array::from_fn(|index| sums[index] + terms[index]);
+    let (mut copies, (blocks, rest)) = ([[[0; N]; FEW_GROUPS]; BLOCK], groups.as_chunks::<BLOCK>());
+    for (index, block) in blocks.iter().copied().enumerate() {
+        for (offset, (copy, group)) in copies.iter_mut().zip(block).enumerate() {
             add(&mut copy[group as usize % FEW_GROUPS], terms(index * BLOCK + offset));
         }
     }
-    let mut sums = [[0; 2]; FEW_GROUPS];
+    let mut sums = [[0; N]; FEW_GROUPS];
     (groups.len() - rest.len()..groups.len()).for_each(|row| add(&mut sums[groups[row] as usize], terms(row)));
     copies.iter().for_each(|copy| sums.iter_mut().zip(copy).for_each(|(sum, &terms)| add(sum, terms)));
     sums

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Field, Schema, SchemaRef};
-use millrun_engine::{Demand, Result, Spelling, find_column, same_name};
+use millrun_engine::{Demand, Result, Spelling, find_column, same_name, unpin_batch};
 
 use super::{Bound, Expr, Item, Named, bind};
 use crate::batch::batch_of_own_types;
+
+/// If fewer than one row in this many pass a filter, their text is copied.
+const SPARSE: usize = 16;
 
 /// What was bound to the schema of the last batch.
 #[derive(Clone, Debug)]
@@ -51,7 +54,10 @@ impl Filter {
 
     /// The rows of `batch` that pass.
     pub fn apply(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
-        Ok(filter_record_batch(batch, &self.mask(batch)?)?)
+        let passed = filter_record_batch(batch, &self.mask(batch)?)?;
+        // A few rows that pinned all the text around them would fill a link.
+        let is_sparse = passed.num_rows() < batch.num_rows() / SPARSE;
+        if is_sparse && batch.column_by_name(Demand::RECORD).is_none() { unpin_batch(&passed) } else { Ok(passed) }
     }
 }
 

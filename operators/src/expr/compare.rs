@@ -9,6 +9,7 @@ use arrow::compute::{and_kleene, or_kleene};
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{ArrowNativeType, Decimal128Type, Float64Type, IntervalMonthDayNanoType};
 use millrun_engine::{Comparison, raw, vectorized};
+use wide::u8x16;
 
 use super::clock;
 use super::node::Node;
@@ -40,8 +41,10 @@ fn bits<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> BooleanBuffer {
     let mut words = vec![0_u64; blocks.len() + 1];
     vectorized(|| {
         for (word, block) in words.iter_mut().zip(blocks) {
-            *word =
-                block.iter().enumerate().fold(0, |word, (bit, &value)| word | u64::from(test(value)) << bit).to_le();
+            let mut flags = [0_u8; 64];
+            flags.iter_mut().zip(block).for_each(|(flag, &value)| *flag = u8::from(test(value)).wrapping_neg());
+            let sixteens = flags.as_chunks().0.iter().map(|&flags| u64::from(u8x16::from_array(flags).to_bitmask()));
+            *word = sixteens.rfold(0, |high, bits| high << 16 | bits).to_le();
         }
     });
     words[blocks.len()] = rest.iter().rfold(0_u64, |word, &value| word << 1 | u64::from(test(value))).to_le();

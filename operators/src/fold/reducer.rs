@@ -17,12 +17,14 @@ pub struct Folder {
     overflow: Option<Overflow>,
     /// Leads straight to the overflow.
     bypass: Bypass,
+    /// The spills of all lanes that it has joined or let pass.
+    spills: usize,
 }
 
 impl Folder {
     /// Starts from `table`.
     pub fn new(table: Table, share: Share, context: &Context) -> Folder {
-        Folder { table, share, context: context.clone(), overflow: None, bypass: Bypass::default() }
+        Folder { table, share, context: context.clone(), overflow: None, bypass: Bypass::default(), spills: 0 }
     }
 
     /// Adds a batch of rows or of state.
@@ -33,9 +35,14 @@ impl Folder {
             return overflow.add_state(&self.table.state_of_each(batch)?);
         }
         self.table.add(batch)?;
-        if !self.table.is_full(self.share.bytes()) {
+        // A lane that spills takes no rows, and so holds up all others. They had better spill at the same time.
+        let is_joining = self.share.spills() > self.spills;
+        self.spills = self.share.spills();
+        if !self.table.is_full(self.share.bytes() / if is_joining { 3 } else { 1 }) {
             return Ok(());
         }
+        self.spills += usize::from(!is_joining);
+        self.share.note_spill(self.spills);
         let overflow = match &mut self.overflow {
             Some(overflow) => overflow,
             none => none.insert(Overflow::new(&self.table, &self.share, &self.context)?),

@@ -34,23 +34,21 @@ impl Hybrid {
     /// Appends the next `count` numbers of one bit to `out`, and says how many were ones. A sequence is read either
     /// in this way or by [`Hybrid::read`].
     pub fn read_bits(&mut self, mut count: usize, out: &mut BooleanBufferBuilder) -> Outcome<usize> {
-        let mut ones = 0;
+        let (before, wanted) = (out.len(), count);
         while count > 0 {
             self.find_run()?;
             let taken = count.min(self.left);
             if let Some(bit) = self.repeated {
                 out.append_n(taken, bit != 0);
-                ones += taken * usize::from(bit != 0);
             } else {
                 // A packed run is whole bytes, so what is left of it tells the place in the first one.
                 let start = self.left.wrapping_neg() % 8;
                 out.append_packed_range(start..start + taken, &self.data);
-                ones += UnalignedBitChunk::new(&self.data, start, taken).count_ones();
                 self.data.advance((start + taken) / 8);
             }
             (count, self.left) = (count - taken, self.left - taken);
         }
-        Ok(ones)
+        Ok(UnalignedBitChunk::new(out.as_slice(), before, wanted).count_ones())
     }
 
     /// Appends the next `count` numbers to `out`.

@@ -23,9 +23,9 @@ use super::{Batches, Decoded, Portion, Portions, Request, check_unchanged, confo
 
 /// Each part of a row group decodes the dictionary and its first page again, so a part is seldom smaller.
 const LEAST_PART_ROWS: usize = 256 << 10;
-/// Rather than leave a lane idle, it is given a part with only this many rows, if those have this many values.
+/// Rather than leave a lane idle, it is given a part with only this many rows, if those decode to this many bytes.
 const LEAST_LANE_ROWS: usize = 32 << 10;
-const LEAST_LANE_VALUES: usize = 512 << 10;
+const LEAST_LANE_BYTES: usize = 4 << 20;
 
 /// With this many portions each, the lanes finish at about the same time.
 const PORTIONS_PER_LANE: usize = 4;
@@ -127,13 +127,16 @@ pub(super) fn portions(file: Arc<Handle>, size: u64, planned: &Schema, request: 
     let portions_wanted = if request.lanes > 1 { request.lanes * PORTIONS_PER_LANE } else { 1 };
     let most_parts = portions_wanted.div_ceil(wanted.iter().filter(|&&wanted| wanted).count().max(1));
     let mask = ProjectionMask::roots(footer.parquet_schema(), request.columns.iter().map(|column| column.0));
-    let (lane_rows, lanes) = (LEAST_LANE_ROWS.max(LEAST_LANE_VALUES / request.columns.len().max(2)), request.lanes);
+    let lanes = request.lanes;
     let reader = Arc::new(Reader { file, footer, mask, request });
 
     let (mut portions, mut start) = (Vec::new(), 0_u64);
     for (index, group) in reader.footer.metadata().row_groups().iter().enumerate() {
         let rows = usize::try_from(group.num_rows())?;
+        let lane_rows = LEAST_LANE_ROWS.max(LEAST_LANE_BYTES / reader.row_bytes(group).max(VALUE_BYTES));
         let parts = (rows / LEAST_PART_ROWS).max(1).next_multiple_of(lanes).min(rows / lane_rows).clamp(1, most_parts);
+        // One part more than the lanes share evenly would be read alone.
+        let parts = if parts > lanes { parts - parts % lanes } else { parts };
         for part in (0..parts).filter(|_| wanted[index] && rows > 0) {
             let (reader, range) = (reader.clone(), rows * part / parts..rows * (part + 1) / parts);
             portions.push(Ok(Portion {

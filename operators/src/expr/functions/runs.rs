@@ -144,6 +144,7 @@ impl Runs {
             let has = |byte: &&u8| run.set[usize::from(**byte)];
             let length = match run.most {
                 1 => usize::from(text.get(at).filter(has).is_some()),
+                _ if text.get(at).filter(has).is_none() => 0,
                 most => (run.seek(text, at, false) - at).min(most),
             };
             if length < run.least {
