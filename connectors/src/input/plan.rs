@@ -17,7 +17,7 @@ use super::table::Table;
 use crate::records::{Layout, Rejects};
 
 /// Words take several times the room of their text, and all of it should stay in the L2 cache.
-const WORD_BLOCK_BYTES: usize = 64 << 10;
+const WORD_BLOCK_BYTES: usize = 128 << 10;
 const BLOCK_BYTES: usize = 256 << 10;
 
 /// How much text to read at a time.

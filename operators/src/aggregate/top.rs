@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, LargeListArray};
-use arrow::buffer::OffsetBuffer;
+use arrow::buffer::{BooleanBuffer, OffsetBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use millrun_engine::Result;
@@ -14,11 +14,14 @@ use super::lists::{list_of, visit_lists};
 use super::numbers::plain_types;
 use super::slots::Slots;
 use super::{Accumulator, Aggregate};
+use crate::cpu::prefetch;
 
 /// The greatest `n`.
 pub(super) const LONGEST_LIST: u32 = 1_000_000;
 /// A group starts with room for this many values, and doubles it until it has `n`.
 const FIRST_ROOM: u32 = 4;
+/// A heap is fetched this many offers before it is needed.
+const AHEAD: usize = 8;
 
 pub(super) struct Top {
     pub end: End,
@@ -57,8 +60,13 @@ struct Arena<K> {
 
 impl<K: Key> Arena<K> {
     #[inline(always)]
+    fn wants(&self, heap: &Heap<K>, key: &K::View) -> bool {
+        (heap.length < self.length) | self.end.prefers(key, heap.worst.view())
+    }
+
+    #[inline(always)]
     fn offer(&mut self, heap: &mut Heap<K>, key: &K::View) {
-        if heap.length < self.length || self.end.prefers(key, heap.worst.view()) {
+        if self.wants(heap, key) {
             self.admit(heap, K::new(key));
         }
     }
@@ -130,7 +138,19 @@ impl<K: Key> Tops<K> {
 impl<K: Key> Accumulator for Tops<K> {
     fn update(&mut self, groups: &[u32], group_count: usize, arguments: &[ArrayRef]) -> Result<()> {
         let (keys, nulls) = self.codec.read::<K>(&arguments[0])?;
-        self.heaps.fold(groups, group_count, nulls.as_ref(), |heap, row| self.arena.offer(heap, K::at(&keys, row)));
+        // Picking the rows first takes no branch, and lets their heaps be fetched ahead.
+        let (mut is_wanted, arena) = (vec![false; groups.len()], &mut self.arena);
+        self.heaps.fold(groups, group_count, nulls.as_ref(), |heap, row| {
+            is_wanted[row] = arena.wants(heap, K::at(&keys, row));
+        });
+        let rows = Vec::from_iter(BooleanBuffer::collect_bool(groups.len(), |row| is_wanted[row]).set_indices());
+        let heaps = self.heaps.grown(group_count);
+        for (at, &row) in rows.iter().enumerate() {
+            if let Some(&later) = rows.get(at + AHEAD) {
+                prefetch(arena.keys.as_ptr().wrapping_add(heaps[groups[later] as usize].start));
+            }
+            arena.offer(&mut heaps[groups[row] as usize], K::at(&keys, row));
+        }
         Ok(())
     }
 

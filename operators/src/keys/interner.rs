@@ -8,7 +8,8 @@
 //! long    LONG      number    hash      length    offset in the arena
 //! ```
 //!
-//! So one load and one comparison settle a short key, which most are.
+//! So one load and one comparison settle a short key, which most are. A search counts up by exclusive or, not by
+//! addition, so its first four slots share a cache line.
 
 use std::hash::BuildHasher;
 use std::hint::select_unpredictable;
@@ -37,6 +38,8 @@ const SPARSE_SLOTS_PER_KEY: usize = 16;
 const MAX_SPARSE_SLOTS: usize = 1 << 17;
 /// From this many slots, a collision costs less than the memory that would avoid it.
 const DENSE_SLOTS: usize = 1 << 21;
+/// If more short keys of a stride miss their first choice, it pays to look at everyone's second.
+const CROWDED_MISSES: usize = STRIDE / 10;
 
 /// A key of up to 96 bits as a view.
 pub fn short_view(bits: u128) -> u128 {
@@ -95,7 +98,7 @@ impl Interner {
         if sparse > self.slots.len() && self.searches > sparse {
             self.refill(sparse);
         }
-        let mut hashes = NO_HASHES;
+        let (mut hashes, mut looks_twice) = (NO_HASHES, false);
         for (index, (views, numbers)) in keys.views.chunks(STRIDE).zip(numbers.chunks_mut(STRIDE)).enumerate() {
             let nulls = nulls.map(|nulls| nulls.slice(index * STRIDE, views.len()));
             let is_valid = |row: usize| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
@@ -106,11 +109,12 @@ impl Interner {
                 }
             });
             let mut missed = long.clone();
-            stride::probe(&self.slots, views, &hashes, numbers, &mut missed);
+            stride::probe(&self.slots, views, &hashes, looks_twice, numbers, &mut missed);
+            looks_twice |= missed.count() - long.count() > CROWDED_MISSES;
             nulls.iter().for_each(|nulls| (!nulls.inner()).set_indices().for_each(|row| missed.add(row, true)));
-            self.fetch(&missed, 0, &hashes);
+            self.fetch(&missed, &long, 0, &hashes);
             for block in 0..views.len().div_ceil(64) {
-                self.fetch(&missed, block + 1, &hashes);
+                self.fetch(&missed, &long, block + 1, &hashes);
                 missed.for_each_in(block, |row| {
                     numbers[row] = match views[row] {
                         _ if !is_valid(row) => self.short(NULL, self.short_hash(NULL)),
@@ -124,16 +128,17 @@ impl Interner {
 
     /// Starts to load what a search for these rows needs next: later slots, and the bytes of a long key.
     #[inline(always)]
-    fn fetch(&self, rows: &Rows, block: usize, hashes: &Hashes) {
+    fn fetch(&self, missed: &Rows, long: &Rows, block: usize, hashes: &Hashes) {
         if self.slots.len() < CACHED_SLOTS {
             return;
         }
-        rows.for_each_in(block, |row| {
-            let index = self.first_choice(hashes[row]);
-            prefetch(self.slots.as_ptr().wrapping_add(index + 3));
-            let place = select_unpredictable(self.slots[index] & TAG == LONG, (self.slots[index] >> 64) as u64, 0);
+        missed.for_each_in(block, |row| prefetch(self.slots.as_ptr().wrapping_add(self.first_choice(hashes[row]) ^ 4)));
+        long.for_each_in(block, |row| {
+            let [first, second] = [0, 1].map(|step| self.slots[self.first_choice(hashes[row]) ^ step]);
+            let slot = select_unpredictable((second >> 32) as u32 == hashes[row], second, first);
+            let place = select_unpredictable((slot >> 32) as u32 == hashes[row], (slot >> 64) as u64, 0);
             let (start, length) = (self.arena.as_ptr().wrapping_add((place >> 32) as usize), place as u32 as usize);
-            [0, length / 2, length].into_iter().for_each(|at| prefetch(start.wrapping_add(at)));
+            [0, length].into_iter().for_each(|at| prefetch(start.wrapping_add(at)));
         });
     }
 
@@ -150,13 +155,12 @@ impl Interner {
     /// The number in the first slot that `matches`, or else the index of the empty slot that ends the search.
     #[inline(always)]
     fn probe(&self, hash: u32, matches: impl Fn(u128) -> bool) -> Result<u32, usize> {
-        let mask = self.slots.len() - 1;
-        let mut index = self.first_choice(hash);
+        let (first, mut step) = (self.first_choice(hash), 0);
         loop {
-            match self.slots[index] {
+            match self.slots[first ^ step] {
                 slot if matches(slot) => return Ok(slot as u32 >> 4),
-                EMPTY => return Err(index),
-                _ => index = (index + 1) & mask,
+                EMPTY => return Err(first ^ step),
+                _ => step += 1,
             }
         }
     }

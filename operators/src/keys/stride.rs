@@ -27,6 +27,10 @@ impl Rows {
         self.0[row / 8] |= u8::from(is_member) << (row % 8);
     }
 
+    pub fn count(&self) -> usize {
+        self.0.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word).count_ones() as usize).sum()
+    }
+
     /// Visits those of the 64 rows of a `block`. There are none past the stride.
     #[inline(always)]
     pub fn for_each_in(&self, block: usize, mut visit: impl FnMut(usize)) {
@@ -67,20 +71,23 @@ pub fn hash(views: &[u128], seed: u128, hashes: &mut Hashes) -> Rows {
     long
 }
 
-/// Gives each row the number in its first choice of `slots`, and adds it to `missed` unless that slot has its key. A
+/// Gives each row the number in its first choice of `slots` or, if it looks `twice`, its second, or adds it to `missed`. A
 /// long key must be there already.
-pub fn probe(slots: &[u128], views: &[u128], hashes: &Hashes, numbers: &mut [u32], missed: &mut Rows) {
+pub fn probe(slots: &[u128], views: &[u128], hashes: &Hashes, twice: bool, numbers: &mut [u32], missed: &mut Rows) {
     let (mask, mut done) = (slots.len() - 1, 0);
     let fetch = |row: usize| prefetch(slots.as_ptr().wrapping_add(hashes[row] as usize & mask));
     (0..PREFETCH_DISTANCE).for_each(fetch);
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
+        let probe = if twice { avx2::probe::<true> } else { avx2::probe::<false> };
         // SAFETY: the processor has this feature.
-        done = unsafe { avx2::probe(slots, views, hashes, numbers, missed) };
+        done = unsafe { probe(slots, views, hashes, numbers, missed) };
     }
     for row in done..views.len() {
         fetch(row + PREFETCH_DISTANCE);
-        let difference = slots[hashes[row] as usize & mask] ^ views[row];
+        let [first, second] =
+            [0, usize::from(twice)].map(|step| slots[hashes[row] as usize & mask ^ step] ^ views[row]);
+        let difference = if first & !NUMBER == 0 { first } else { second };
         numbers[row] = difference as u32 >> 4;
         missed.add(row, difference & !NUMBER != 0);
     }
@@ -146,7 +153,13 @@ mod avx2 {
     }
 
     #[target_feature(enable = "avx2")]
-    pub fn probe(slots: &[u128], views: &[u128], hashes: &Hashes, found: &mut [u32], missed: &mut Rows) -> usize {
+    pub fn probe<const TWICE: bool>(
+        slots: &[u128],
+        views: &[u128],
+        hashes: &Hashes,
+        found: &mut [u32],
+        missed: &mut Rows,
+    ) -> usize {
         let Some(mask) = slots.len().checked_sub(1) else { return 0 };
         let slot = |hash: u32| &slots[hash as usize & mask];
         let (blocks, hashes) = (views.as_chunks::<8>().0, hashes.as_chunks::<8>().0);
@@ -156,15 +169,26 @@ mod avx2 {
             if slots.len() > CACHED_SLOTS {
                 ahead.iter().for_each(|&hash| prefetch(slot(hash)));
             }
-            let [a, b, c, d] = from_fn(|row| {
-                _mm256_xor_si256(pair(slot(hashes[row]), slot(hashes[row + 4])), pair(&views[row], &views[row + 4]))
-            });
-            let (first, second) = halves(_mm256_unpacklo_epi64(a, b), _mm256_unpacklo_epi64(c, d));
-            let (third, fourth) = halves(_mm256_unpackhi_epi64(a, b), _mm256_unpackhi_epi64(c, d));
-            *found = numbers(_mm256_srli_epi32::<4>(first));
-            let difference =
-                [second, third, fourth].into_iter().fold(_mm256_slli_epi32::<28>(first), |a, b| _mm256_or_si256(a, b));
-            *missed |= !signs(_mm256_cmpeq_epi32(difference, _mm256_setzero_si256()));
+            // The number in each row's slot at this `step` of its search, and whether that slot has its key.
+            let compare = |step: u32| {
+                let [a, b, c, d] = from_fn(|row| {
+                    let slots = pair(slot(hashes[row] ^ step), slot(hashes[row + 4] ^ step));
+                    _mm256_xor_si256(slots, pair(&views[row], &views[row + 4]))
+                });
+                let (first, second) = halves(_mm256_unpacklo_epi64(a, b), _mm256_unpacklo_epi64(c, d));
+                let (third, fourth) = halves(_mm256_unpackhi_epi64(a, b), _mm256_unpackhi_epi64(c, d));
+                let difference = [second, third, fourth]
+                    .into_iter()
+                    .fold(_mm256_slli_epi32::<28>(first), |a, b| _mm256_or_si256(a, b));
+                (_mm256_srli_epi32::<4>(first), _mm256_cmpeq_epi32(difference, _mm256_setzero_si256()))
+            };
+            let (mut number, mut is_found) = compare(0);
+            if TWICE {
+                let (other, is_other) = compare(1);
+                (number, is_found) = (_mm256_blendv_epi8(other, number, is_found), _mm256_or_si256(is_found, is_other));
+            }
+            *found = numbers(number);
+            *missed |= !signs(is_found);
         }
         blocks.len() * 8
     }
@@ -181,16 +205,18 @@ mod tests {
         let views: Vec<u128> = (0..1021).map(|_| random.u128(..) << 32 | random.u128(..20)).collect();
         for (number, &view) in views.iter().enumerate() {
             let damage = u128::from(random.bool()) << random.u32(..128);
-            slots[short_hash(view, seed) as usize % (1 << 14)] = (view | (number as u128) << 4) ^ damage;
+            slots[short_hash(view, seed) as usize % (1 << 14) ^ number % 2] = (view | (number as u128) << 4) ^ damage;
         }
-        let look_up = |views: &[u128]| {
+        let look_up = |views: &[u128], twice| {
             let (mut hashes, mut numbers) = (NO_HASHES, vec![0; views.len()]);
             let mut rows = hash(views, seed, &mut hashes);
-            probe(&slots, views, &hashes, &mut numbers, &mut rows);
+            probe(&slots, views, &hashes, twice, &mut numbers, &mut rows);
             let mut missed = vec![false; views.len()];
             rows.for_each(|row| missed[row] = true);
             hashes.into_iter().zip(numbers).zip(missed).collect::<Vec<_>>()
         };
-        assert_eq!(look_up(&views), views.chunks(1).flat_map(look_up).collect::<Vec<_>>());
+        for twice in [false, true] {
+            assert_eq!(look_up(&views, twice), Vec::from_iter(views.chunks(1).flat_map(|view| look_up(view, twice))));
+        }
     }
 }

@@ -66,9 +66,10 @@ impl Values for Strings {
             let (length, rest) = bytes.get(at..)?.split_first_chunk()?;
             rest.get(..u32::from_le_bytes(*length) as usize)
         };
-        let (mut at, mut longest) = (0, 0);
         out.reserve(count.min(bytes.len() / 4));
-        for _ in 0..count {
+        let (alike, mut longest) = short_and_alike(bytes, count, out);
+        let mut at = alike * (4 + longest);
+        for _ in alike..count {
             let value = value(at).ok_or_else(cut_off)?;
             // The length and the bytes after it are laid out as in a view.
             out.push(match bytes[at..].first_chunk().map(|start| u128::from_le_bytes(*start)) {
@@ -100,6 +101,20 @@ impl Values for Strings {
         // SAFETY: `read` checked that text is UTF-8.
         Ok(if self.is_text { Arc::new(unsafe { bytes.to_string_view_unchecked() }) } else { Arc::new(bytes) })
     }
+}
+
+/// Appends the views of up to `count` leading values that are short and of one length, as codes and ids tend to be,
+/// and gives their number and that length. None has to wait for the length of the one before it.
+fn short_and_alike(values: &[u8], count: usize, out: &mut Vec<u128>) -> (usize, usize) {
+    let first = values.first_chunk().map(|length| u32::from_le_bytes(*length) as usize);
+    let Some(length) = first.filter(|&length| length <= INLINE) else { return (0, 0) };
+    // The last few are left, since a view is loaded whole.
+    let starts = values.windows(16).step_by(4 + length).take(count);
+    let alike = starts.take_while(|start| start[..4] == values[..4]).count();
+    let start = |row: usize| u128::from_le_bytes(values[row * (4 + length)..][..16].as_chunks().0[0]);
+    let mask = SHORT_VIEWS[length];
+    out.extend((0..alike).map(|row| start(row) & mask));
+    (alike, length)
 }
 
 /// Whether each of these plain `values` is UTF-8. With ASCII in place of their lengths, no character can span two of

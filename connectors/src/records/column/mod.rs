@@ -4,6 +4,7 @@
 //! reader, which also notices values that the column's type did not foresee.
 
 #[cfg(target_arch = "x86_64")]
+mod composed;
 mod narrow;
 mod parse;
 mod text;

@@ -9,15 +9,13 @@ use arrow::buffer::Buffer;
 use millrun_engine::{INLINE, vectorized, view_of_span, views_of_spans};
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
+use super::composed::is_surely_composed;
 use super::{Chunk, Parsed, Partial, Pass, Stop, parse};
 use crate::records::number::{Numeral, Short, plain_integer};
 use crate::records::reading::{Like, Mark};
 use crate::records::seen::{BOOL, CODE, DRESSED, EITHER_POINT, FLOAT, INT, Seen};
 use crate::records::table::Cell;
 use crate::records::value::{Kind, Syntax, Value, escape_bytes};
-
-/// Text whose bytes are all lower than this is in NFC.
-const FIRST_COMBINING_BYTE: u8 = 0xcc;
 
 /// The views of `cells`, but for those that are empty or start with `quote`.
 fn plain_views(bytes: &[u8], cells: &[Cell], quote: Option<u8>) -> Partial<u128> {
@@ -79,9 +77,8 @@ impl Pass<'_> {
     pub(super) fn text(&mut self, composes: bool) -> Result<ArrayRef, Stop> {
         let (chunk, bytes) = (self.chunk, self.chunk.bytes);
         if chunk.escapes || !chunk.is_ascii() {
-            let is_composed = move |text: Cell| text.of(bytes).iter().all(|&byte| byte < FIRST_COMBINING_BYTE);
             return self.composed(None, composes, move |cell| {
-                verbatim(chunk, cell).filter(|&text| !composes || is_composed(text))
+                verbatim(chunk, cell).filter(|&text| !composes || is_surely_composed(text.of(bytes)))
             });
         }
         let quote = (chunk.syntax != Syntax::Plain).then_some(b'"');
