@@ -30,6 +30,18 @@ pub fn mapped<T: Copy, U>(items: &[T], convert: impl Fn(T) -> U) -> Vec<U> {
     results
 }
 
+/// The float nearest to each of `integers`. AVX2 has no such conversion, so their halves become the low bits of two floats.
+pub fn to_floats(integers: &[i64]) -> Vec<f64> {
+    const LOW: f64 = (1_u64 << 52) as f64;
+    const HIGH: f64 = (1_u128 << 84) as f64;
+    const SIGN: u64 = 1 << 63;
+    mapped(integers, |integer| {
+        let bits = integer as u64 ^ SIGN;
+        let high = f64::from_bits(HIGH.to_bits() | bits >> 32) - (HIGH + SIGN as f64 + LOW);
+        high + f64::from_bits(LOW.to_bits() | bits & 0xffff_ffff)
+    })
+}
+
 /// The highest of `numbers`, or 0. One pass in vectors can spare a loop its check of each index.
 pub fn highest(numbers: &[u32]) -> u32 {
     vectorized(|| numbers.iter().fold(0, |highest, &number| number.max(highest)))
@@ -61,4 +73,18 @@ pub(crate) fn moves_to_own_cores() -> impl Iterator<Item = impl FnOnce() + Send>
 #[cfg(not(target_os = "linux"))]
 pub(crate) fn moves_to_own_cores() -> impl Iterator<Item = fn()> {
     std::iter::empty()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn integers_become_the_floats_that_a_cast_gives() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut integers = vec![0, -1, i64::MIN, i64::MAX, (1 << 53) + 1, (1 << 53) + 3];
+        integers.extend((0..5001).map(|_| random.i64(..) >> random.u32(..64)));
+        let bits = |floats: Vec<f64>| Vec::from_iter(floats.iter().map(|float| float.to_bits()));
+        assert_eq!(bits(to_floats(&integers)), bits(integers.iter().map(|&integer| integer as f64).collect()));
+    }
 }

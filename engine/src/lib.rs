@@ -31,7 +31,7 @@ pub use columns::{
 };
 pub use context::{Context, Settings};
 pub use counters::{Counter, Counters, Stats, counter};
-pub use cpu::{all_within, highest, mapped, vectorized};
+pub use cpu::{all_within, highest, mapped, to_floats, vectorized};
 pub use demand::{Comparison, Constraint, Demand, Misfit, Rest, Sieve, Spelling, Usage};
 pub use error::{BoxError, Error, IoContext, Result};
 pub use gauges::{

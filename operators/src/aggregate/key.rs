@@ -10,7 +10,7 @@ use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use arrow::row::{RowConverter, SortField};
-use millrun_engine::{Error, Result};
+use millrun_engine::{Error, Result, mapped};
 
 use super::numbers::{conform, floats, from_integers, integers, is_wide, relabel, wide_integers};
 
@@ -176,8 +176,9 @@ impl Key for i64 {
         }
         // Adding 0.0 changes only -0.0, and adding -0.0 changes nothing.
         let zero = if codec.one_zero { 0.0 } else { -0.0 };
-        let key = |&value: &f64| flip_negative(if value.is_nan() { f64::NAN } else { value + zero }.to_bits() as i64);
-        Ok(floats(array)?.iter().map(key).collect())
+        let key =
+            move |value: f64| flip_negative(if value.is_nan() { f64::NAN } else { value + zero }.to_bits() as i64);
+        Ok(mapped(&floats(array)?, key).into())
     }
 
     fn decode(codec: &Codec, mut keys: Vec<i64>, nulls: Option<NullBuffer>) -> Result<ArrayRef> {

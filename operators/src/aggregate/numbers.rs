@@ -3,8 +3,8 @@
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, make_array, new_null_array};
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float64Type, Int32Type, TimeUnit, UInt64Type};
-use millrun_engine::{Error, Result, raw};
+use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type, TimeUnit, UInt64Type};
+use millrun_engine::{Error, Result, raw, to_floats};
 
 const MICROS_PER_DAY: i64 = 86_400_000_000;
 
@@ -86,7 +86,10 @@ pub(super) fn conform(array: &ArrayRef, data_type: &DataType) -> Result<ArrayRef
 
 /// The values of any numeric array as floats.
 pub(super) fn floats(array: &ArrayRef) -> Result<ScalarBuffer<f64>> {
-    Ok(conform(array, &DataType::Float64)?.as_primitive::<Float64Type>().values().clone())
+    Ok(match array.as_primitive_opt::<Int64Type>() {
+        Some(integers) => to_floats(integers.values()).into(),
+        None => conform(array, &DataType::Float64)?.as_primitive::<Float64Type>().values().clone(),
+    })
 }
 
 /// Whether the values of this integer, decimal or time type need [`wide_integers`], as `i64` can't hold them all.

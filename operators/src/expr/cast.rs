@@ -12,7 +12,7 @@ use arrow::datatypes::{
     Time64NanosecondType, TimeUnit,
 };
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use millrun_engine::TEXT;
+use millrun_engine::{TEXT, to_floats};
 
 use super::clock::{self, Clock};
 use super::node::Node;
@@ -135,6 +135,10 @@ fn lenient(array: &ArrayRef, to: &DataType) -> Outcome {
             lenient(&lenient(array, &Float64)?, to)?
         }
         (Boolean, Decimal128(..)) => lenient(&lenient(array, &Int64)?, to)?,
+        (Int64, Float64) => {
+            let floats = to_floats(array.as_primitive::<Int64Type>().values());
+            Arc::new(PrimitiveArray::<Float64Type>::new(floats.into(), array.nulls().cloned()))
+        }
         (Float64, Int64) => Arc::new(convert::<Float64Type, Int64Type>(array, |float| {
             let rounded = float.round_ties_even();
             (rounded >= i64::MIN as f64 && rounded < -(i64::MIN as f64)).then_some(rounded as i64)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayData, ArrayRef, AsArray, DictionaryArray, Int32Array};
 use arrow::compute::take;
 use arrow::datatypes::Int32Type;
-use millrun_engine::vectorized;
+use millrun_engine::{highest, raw, vectorized};
 use parking_lot::Mutex;
 
 use super::rows::{self, Outcome, cause};
@@ -20,8 +20,7 @@ pub(super) fn unpacked(array: ArrayRef) -> Outcome {
 
 /// The dictionary of `codes`, which must all be indexes of `entries`.
 pub(super) fn dictionary(codes: Int32Array, entries: ArrayRef) -> ArrayRef {
-    let highest = vectorized(|| codes.values().iter().fold(0, |highest, &code| highest.max(code as u32)));
-    assert!((highest as usize) < entries.len(), "a code is not in its dictionary");
+    assert!((highest(&raw(&codes)) as usize) < entries.len(), "a code is not in its dictionary");
     // SAFETY: that was just checked, several times as fast as Arrow would.
     Arc::new(unsafe { DictionaryArray::new_unchecked(codes, entries) })
 }
@@ -81,9 +80,9 @@ impl Memo {
         }
         let entries = memo.1.clone()?;
         let codes = others.iter().fold(first.codes(), |high, argument| {
-            let (low, size) = (argument.codes(), argument.size() as i32);
-            let pairs = high.values().iter().zip(low.values().iter());
-            vectorized(|| pairs.map(|(high, low)| high * size + low).collect::<Vec<_>>()).into()
+            let (mut codes, low, size) = (high.values().to_vec(), argument.codes(), argument.size() as i32);
+            vectorized(|| codes.iter_mut().zip(low.values()).for_each(|(code, low)| *code = *code * size + low));
+            codes.into()
         });
         Some(dictionary(codes, entries))
     }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::AsArray;
+use arrow::array::{Array, AsArray, Float64Array};
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{Decimal128Type, Float64Type, Int64Type};
+use millrun_engine::mapped;
 
 use crate::expr::arithmetic;
 use crate::expr::bind::exactly;
@@ -23,7 +24,8 @@ pub(super) enum Toward {
 
 pub(super) fn unary(arguments: Vec<Node>, function: impl Fn(f64) -> f64 + Send + Sync + 'static) -> Node {
     Node::kernel(Float64, arguments, move |arguments| {
-        Ok(Arc::new(arguments[0].as_primitive::<Float64Type>().unary::<_, Float64Type>(&function)))
+        let floats = arguments[0].as_primitive::<Float64Type>();
+        Ok(Arc::new(Float64Array::new(mapped(floats.values(), &function).into(), floats.nulls().cloned())))
     })
 }
 
