@@ -5,7 +5,7 @@ mod display;
 mod lower;
 
 use arrow::compute::SortOptions;
-use millrun_engine::{Error, IoContext, Result};
+use millrun_engine::{Error, Result};
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Token, Tokenizer};
@@ -45,7 +45,7 @@ pub fn parse_order(text: &str) -> Result<Vec<OrderKey>> {
     read(text, |reader| reader.list(Reader::order_key))
 }
 
-fn read<T: Send>(text: &str, rule: impl FnOnce(&mut Reader) -> Parsed<T> + Send) -> Result<T> {
+fn read<T>(text: &str, rule: impl FnOnce(&mut Reader) -> Parsed<T>) -> Result<T> {
     let refusal = |error: ParserError| {
         let cause = match error {
             ParserError::TokenizerError(cause) | ParserError::ParserError(cause) => cause,
@@ -70,11 +70,7 @@ fn read<T: Send>(text: &str, rule: impl FnOnce(&mut Reader) -> Parsed<T> + Send)
         }
     };
     // The parser recurses, and so does dropping its tree: it gets a stack that is sure to hold both.
-    let thread = std::thread::Builder::new().stack_size((count.min(MAX_DEPTH) + 2) * STACK_PER_LEVEL);
-    std::thread::scope(|scope| {
-        let parsing = thread.spawn_scoped(scope, work).at("starting a thread to parse an expression")?;
-        parsing.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map_err(refusal)
-    })
+    stacker::grow((count.min(MAX_DEPTH) + 2) * STACK_PER_LEVEL, work).map_err(refusal)
 }
 
 struct Reader {
