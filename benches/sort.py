@@ -1,7 +1,11 @@
 """Sorting 100-byte records within a memory limit: lines beside GNU sort, and Parquet to Parquet beside DuckDB."""
 
+import math
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +15,9 @@ from numpy.typing import NDArray
 
 from benches import answers, groupby, tables
 from benches.harness import Bench, Case, Dataset
-from benches.measure import CORES, Command
+from benches.measure import CORES, Command, Measurement, RunError, Trial, empty_folder, run_checked, run_timed
 from benches.peers import DuckDB
-from benches.report import Target, peak_under, speedup
+from benches.report import Target, describe, peak_under, speedup
 
 RECORDS = 10_000_000
 RECORD_BYTES = 100
@@ -21,6 +25,7 @@ CHUNK_RECORDS = 1 << 18
 TIGHT_MIB = 256
 AMPLE_MIB = 8192
 OVERHEAD_MIB = 64
+RAM_DISK = "/dev/shm"
 
 # A key is a 60-bit number in ten digits of this alphabet, which is in byte order.
 DIGITS = np.frombuffer(b"-0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ_abcdefghijklmnopqrstuvwxyz", np.uint8)
@@ -62,15 +67,61 @@ def run(bench: Bench) -> None:
 
 
 def run_10gb(bench: Bench) -> None:
-    """Ten times the data in the same memory. Needs 30 GB of disk, and keeps none of it."""
-    small = bench.run(lines_case(bench, "1 GB", RANDOM, TIGHT_MIB, 2))
-    lines = Dataset(bench.temp / "large.txt", lambda path: write_lines(path, RANDOM, bench.scaled(10 * RECORDS)))
-    large = bench.run(sort_lines(bench, "lines 10 GB", lines, TIGHT_MIB, 2))
-    if small and small.millrun and large and large.millrun:
-        slower = large.millrun.seconds / small.millrun.seconds
-        larger = large.millrun.peak_mib / small.millrun.peak_mib
-        bench.report.add_figure("Time at ten times the size", f"{slower:.1f}x", "at most 13x", slower <= 13)
-        bench.report.add_figure("Peak at ten times the size", f"{larger:.2f}x", "at most 1.1x", larger <= 1.1)
+    """Ten times the data in the same memory. Needs 30 GB of disk and 21 GB of RAM, and keeps none of it."""
+    sizes = {"1 GB": bench.scaled(RECORDS), "10 GB": bench.scaled(10 * RECORDS)}
+    on_disk, copies, in_ram = [], [], []
+    for size, count in sizes.items():
+        lines = Dataset(bench.temp / "lines.txt", partial(write_lines, shape=RANDOM, count=count))
+        result = bench.run(sort_lines(bench, f"lines {size}", lines, TIGHT_MIB, 2))
+        if not (result and result.millrun):
+            return
+        on_disk.append(result.millrun)
+        checksum = run_checked(["sh", "-c", 'cksum <"$0"', bench.output / "sorted.txt"])
+        copies.append(copy_twice(bench, lines))
+        in_ram.append(sort_in_ram(bench, lines.path, checksum))
+        lines.path.unlink()
+    add_growth(bench, "Sorting on the disk", *on_disk)
+    bench.report.add_figure("Only copying those bytes", growth(*copies))
+    small, large = in_ram
+    if small and large:
+        add_growth(bench, "Sorting on a RAM disk", small, large)
+
+
+def growth(small: Measurement, large: Measurement) -> str:
+    return f"{describe(small)} to {describe(large)}: {large.seconds / small.seconds:.1f}x the time"
+
+
+def add_growth(bench: Bench, name: str, small: Measurement, large: Measurement) -> None:
+    bench.report.add_figure(name, growth(small, large), "at most 13x", large.seconds <= 13 * small.seconds)
+
+
+def copy_twice(bench: Bench, lines: Dataset) -> Measurement:
+    """What any external sort must do: write the input to a temporary file, and that to the output."""
+    empty_folder(bench.output)
+    lines.warm()
+    script = 'dd if="$0" of="$1" bs=1M && dd if="$1" of="$2" bs=1M && rm "$1"'
+    copied = run_timed(["sh", "-c", script, lines.path, bench.temp / "copy", bench.output / "copy"])
+    empty_folder(bench.output)
+    return copied
+
+
+def sort_in_ram(bench: Bench, lines: Path, checksum: bytes) -> Measurement | None:
+    """With the input and the spill in RAM, and the output piped to `cksum`. None if there is no room for that."""
+    if free_ram() < 2.1 * lines.stat().st_size:
+        return None
+    with tempfile.TemporaryDirectory(dir=RAM_DISK) as folder:
+        copy, printed = Path(shutil.copy(lines, folder)), bench.output / "checksum"
+        sort = bench.millrun("sort", copy, "--memory", f"{TIGHT_MIB}MiB", "--temp-dir", folder).arguments
+        command = Command("millrun", ["bash", "-o", "pipefail", "-c", '"$@" | cksum', "-", *sort], stdout=printed)
+        measurement = command.measure(Trial(bench.output, bench.options.repeat, math.inf))
+    if printed.read_bytes() != checksum:
+        raise RunError("the sort on a RAM disk gave other lines")
+    return measurement
+
+
+def free_ram() -> int:
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return min(int(fields["MemAvailable"].split()[0]) * 1024, shutil.disk_usage(RAM_DISK).free)
 
 
 def lines_case(bench: Bench, name: str, shape: Shape, limit_mib: int, times: float) -> Case:
