@@ -6,6 +6,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::concat_batches;
 use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use millrun_connectors::Input;
+use millrun_connectors::records::with_numbered_records;
 use millrun_engine::{
     Context, Demand, Error, Misfit, Rest, Result, Settings, TEXT, Usage, find_column, find_spelled, same_name,
 };
@@ -100,7 +101,8 @@ pub(crate) fn plan(table: &Input, on: &str, input: &mut Plan, wants: Wants, plan
     let (schema, table) = (joined(&flow.schema), Arc::new(table));
     planner.map(Flow { plain: false, ..flow }, format!("lookup on {on}"), schema, move |packet| {
         let keys: Vec<_> = probes.iter().map(|&probe| packet.batch.column(probe).clone()).collect();
-        let columns = table.join(&packet.batch, &keys)?;
+        let batch = if table.repeats_rows() { with_numbered_records(packet)? } else { packet.batch.clone() };
+        let columns = table.join(&batch, &keys)?;
         let rows = columns[0].len();
         batch_of_own_types(&joined(packet.batch.schema_ref()), columns, rows)
     })

@@ -84,8 +84,10 @@ impl Sort {
         wants.demand.coded.clear();
         order.iter().for_each(|key| key.expr.demand(Usage::Any, &mut wants.demand));
         wants.demand.constraints.retain(|_| self.limit.is_none() && !self.unique);
-        let (cutoff, first) = (SharedCutoff::default(), order.first().and_then(|key| key.expr.as_column()));
-        wants.demand.constraints.extend(self.limit.and(first).map(|column| cutoff.constraint(column)));
+        // A computed key may fail on a row, and so must see them all.
+        let columns: Option<Vec<&str>> = order.iter().map(|key| key.expr.as_column()).collect();
+        let (cutoff, first) = (SharedCutoff::default(), self.limit.and(columns).and_then(|all| all.first().copied()));
+        wants.demand.constraints.extend(first.map(|column| cutoff.constraint(column)));
         wants.demand =
             millrun_engine::Demand { misfit: Misfit::Restart, ordered: true, words_only: false, ..wants.demand };
         let mut flow = input(wants, planner)?;

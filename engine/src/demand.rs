@@ -3,9 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
+use arrow::array::{Array, ArrayRef, new_null_array};
 use arrow::buffer::BooleanBuffer;
-use arrow::datatypes::Field;
+use arrow::datatypes::{DataType, Field};
 
 use crate::same_name;
 
@@ -94,10 +94,23 @@ pub struct Constraint {
     pub column: String,
     /// How the column compares with at least one of the values.
     pub comparison: Comparison,
-    /// The values, of the type that the job gave them in its filter.
+    /// The values, of the type that the job gave them in its filter. A null stands for any value.
     pub values: ArrayRef,
     /// The filter's own test of the column, for a source that can spare work on the other columns.
     pub sieve: Option<Sieve>,
+}
+
+impl Constraint {
+    /// A constraint that has only a `sieve`, which lets fewer values through as the job goes on.
+    pub fn tightening(column: &str, sieve: Sieve) -> Constraint {
+        let values = new_null_array(&DataType::Int64, 1);
+        Constraint { column: column.into(), comparison: Comparison::Equal, values, sieve: Some(sieve) }
+    }
+
+    /// Whether it is [of that kind](Constraint::tightening), so that the rows which it skips differ from run to run.
+    pub fn is_tightening(&self) -> bool {
+        self.values.null_count() > 0
+    }
 }
 
 /// Says which values of a column may be in wanted rows; `None` if any may.

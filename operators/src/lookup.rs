@@ -131,12 +131,17 @@ impl LookupTable {
         Ok(())
     }
 
+    /// Whether a key has several rows, so that a join can repeat a row of its batch.
+    pub fn repeats_rows(&self) -> bool {
+        !self.next.is_empty()
+    }
+
     /// The columns of `batch`, then those of each row that matches its `keys`, or nulls. A null key matches nothing.
     pub fn join(&self, batch: &RecordBatch, keys: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
         let (keys, valid) = comparable(&self.key_types, keys)?;
         let (mut right, mut columns) = (self.first.find(&keys)?, batch.columns().to_vec());
         valid.iter().for_each(|valid| (!valid.inner()).set_indices().for_each(|row| right[row] = NONE));
-        if !self.next.is_empty() {
+        if self.repeats_rows() {
             let next = |&row: &u32| self.next.get(row as usize).copied().filter(|&next| next != NONE);
             let pairs = (0..).zip(right).flat_map(|(row, first)| repeat(row).zip(successors(Some(first), next)));
             let left: Vec<u32>;

@@ -72,9 +72,14 @@ fn a_limit_that_skips_rows_of_parquet_keeps_the_first_of_the_whole_order() {
     };
     let scratch = Scratch::new(&[("t.csv", &format!("id,v,t\n{}", String::from_iter((0..60_000).map(row))))]);
     scratch.ok("millrun map t.csv -o t.parquet");
-    for order in ["v", "'v nulls first'", "'v desc'", "t --unique --where 'id > 5'"] {
+    for order in ["v", "'v nulls first'", "'v desc'", "t --unique"] {
         let limited = scratch.run(&format!("millrun sort t.parquet --by {order} --limit 70 --threads 2")).stdout;
         let whole = scratch.run(&format!("millrun sort t.parquet --by {order} | head -n 71")).stdout;
         assert_eq!((limited.lines().count(), limited), (71, whole), "{order}");
+    }
+    for failing in ["id --where 'v::int >= 0 or t::int > 0'", "'id, coalesce(v, t::int)'"] {
+        let sort =
+            format!("millrun sort t.parquet --by {failing} --limit 1 --bad-rows bad.csv --overwrite > /dev/null");
+        scratch.prints(&[(&format!("{sort}; grep -c t.parquet bad.csv"), "60")]);
     }
 }

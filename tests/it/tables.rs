@@ -196,6 +196,10 @@ fn a_lookup_is_a_left_join() {
         ("millrun map s.csv --lookup towns.csv --on 'city=name,qty' --select country", "country|US||||"),
     ]);
     scratch.refuses("cat towns.csv | millrun map s.csv --lookup - --on city=name", 2, &["--lookup", "pipe"]);
+    scratch.write("a.csv", "name,s\nRome,1\nRome,1\nRome,x\nLima,a longer text\n");
+    let repeated = "millrun map a.csv --lookup towns.csv --on name --select s::int --bad-rows e.csv > /dev/null";
+    let expected = "line,record|4,\"Rome,x\"|4,\"Rome,x\"|5,\"Lima,a longer text\"";
+    scratch.prints(&[(&format!("{repeated}; millrun map e.csv --select line,record"), expected)]);
 }
 
 #[test]

@@ -37,4 +37,4 @@ pub use options::Options;
 pub(crate) use rejects::MOST_FIRST_BAD_ROWS;
 pub use rejects::Rejects;
 pub(crate) use whole::numbered_records;
-pub use whole::whole_rows;
+pub use whole::{whole_rows, with_numbered_records};

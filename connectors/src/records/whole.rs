@@ -4,23 +4,39 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, ByteView, RecordBatch, StringViewArray, StringViewBuilder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use millrun_engine::{Demand, INLINE, Origin, Packet, Result};
+use millrun_engine::{Demand, INLINE, Origin, Packet, Result, make_batch};
 
 use crate::LINE;
 use crate::input::count_line_ends;
 
-/// What starts the record of a row that has no text, before its number.
-const NUMBERED: char = '\0';
+/// What stands before and after the number of a record that carries its own.
+const MARK: char = '\0';
 
-/// The records of `rows` rows of a Parquet or Arrow file: only their numbers, which a filter would otherwise lose.
-pub(crate) fn numbered_records(origin: &Origin, rows: usize) -> ArrayRef {
-    let (mut records, mut record) = (StringViewBuilder::with_capacity(rows), String::from(NUMBERED));
-    for number in origin.line..origin.line + rows as u64 {
+fn numbered<'a>(rows: impl ExactSizeIterator<Item = (u64, &'a str)>) -> ArrayRef {
+    let (mut records, mut record) = (StringViewBuilder::with_capacity(rows.len()), String::from(MARK));
+    for (number, text) in rows {
         record.truncate(1);
         record.push_str(itoa::Buffer::new().format(number));
+        record.push(MARK);
+        record.push_str(text);
         records.append_value(&record);
     }
     Arc::new(records.finish())
+}
+
+/// The records of `rows` rows of a Parquet or Arrow file: only their numbers, which a filter would otherwise lose.
+pub(crate) fn numbered_records(origin: &Origin, rows: usize) -> ArrayRef {
+    numbered((0..rows).map(|row| (origin.line + row as u64, "")))
+}
+
+/// The rows of `packet`, with records that keep their line even if they are then repeated.
+pub fn with_numbered_records(packet: &Packet) -> Result<RecordBatch> {
+    let (batch, mut columns) = (&packet.batch, packet.batch.columns().to_vec());
+    if let Ok(place) = batch.schema_ref().index_of(Demand::RECORD) {
+        let whole = whole_rows(packet, &Vec::from_iter(0..batch.num_rows()))?;
+        columns[place] = numbered(whole.iter().map(|(line, text)| (*line, text.as_str())));
+    }
+    make_batch(batch.schema(), columns, batch.num_rows())
 }
 
 /// The line number and the text of each of these ascending `rows` of `packet`.
@@ -31,9 +47,14 @@ pub fn whole_rows(packet: &Packet, rows: &[usize]) -> Result<Vec<(u64, String)>>
     let Some(records) = batch.column_by_name(Demand::RECORD).and_then(|column| column.as_string_view_opt()) else {
         return Ok(rows.iter().map(|&row| first_line + row as u64).zip(spell(batch, rows)?).collect());
     };
-    let number = |&row: &usize| records.value(row).strip_prefix(NUMBERED)?.parse().ok();
-    if let Some(numbers) = rows.iter().map(number).collect::<Option<Vec<u64>>>() {
-        return Ok(numbers.into_iter().zip(spell(batch, rows)?).collect());
+    let number = |&row: &usize| {
+        let (number, text) = records.value(row).strip_prefix(MARK)?.split_once(MARK)?;
+        Some((number.parse().ok()?, text))
+    };
+    if let Some(numbered) = rows.iter().map(number).collect::<Option<Vec<_>>>() {
+        let whole =
+            |((number, text), spelled): ((u64, &str), _)| (number, if text.is_empty() { spelled } else { text.into() });
+        return Ok(numbered.into_iter().zip(spell(batch, rows)?).map(whole).collect());
     }
     let chunk = records.data_buffers().first().map_or(&[][..], |buffer| buffer.as_slice());
     let (mut lines, mut counted) = (0, 0);

@@ -117,6 +117,8 @@ impl Expr {
             coded.extend(demand.columns[known..].iter().map(|(name, _)| name.clone()));
         }
         demand.coded = coded;
+        // Whether a row on which this fails is met must not depend on timing.
+        demand.constraints.retain(|constraint| !constraint.is_tightening());
         demand.constraints.extend(self.constraints());
     }
 

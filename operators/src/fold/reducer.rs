@@ -52,6 +52,11 @@ impl Folder {
         overflow.add(self.table.take()?)
     }
 
+    #[cfg(test)]
+    pub(super) fn has_spilled(&self) -> bool {
+        self.overflow.is_some()
+    }
+
     /// The results of all that was added. The folder is then empty again.
     pub fn finish(&mut self) -> Result<Results> {
         let table = self.table.take()?;

@@ -74,3 +74,19 @@ fn distinct_values_count_against_a_combiner_as_groups_do() {
     table.add(&batch_of(&[(1, 5), (1, 6), (2, 5), (1, 5)], false)).unwrap();
     assert_eq!((table.count(), table.entries()), (2, 3));
 }
+
+#[test]
+fn a_lane_joins_the_spill_of_another_unless_it_holds_little() {
+    let fold = Arc::new(Fold { input: batch_of(&[], false).schema(), keys: 1, calls: Vec::new() });
+    let share = Share::fixed(1 << 20);
+    let [mut full, mut half, mut little] = [(); 3].map(|()| {
+        let context = Context::new(&Settings::default()).unwrap();
+        Folder::new(Table::new(&fold).unwrap(), share.clone(), &context)
+    });
+    let keys = |range: std::ops::Range<i64>| batch_of(&Vec::from_iter(range.map(|key| (key << 30, 0))), false);
+    half.add(&keys(0..4000)).unwrap();
+    assert!(!half.has_spilled());
+    full.add(&keys(0..20_000)).unwrap();
+    [&mut half, &mut little].into_iter().for_each(|folder| folder.add(&keys(0..10)).unwrap());
+    assert_eq!([&full, &half, &little].map(Folder::has_spilled), [true, true, false]);
+}

@@ -205,7 +205,8 @@ mod tests {
         let views: Vec<u128> = (0..1021).map(|_| random.u128(..) << 32 | random.u128(..20)).collect();
         for (number, &view) in views.iter().enumerate() {
             let damage = u128::from(random.bool()) << random.u32(..128);
-            slots[short_hash(view, seed) as usize % (1 << 14) ^ number % 2] = (view | (number as u128) << 4) ^ damage;
+            slots[(short_hash(view, seed) as usize % (1 << 14)) ^ (number % 2)] =
+                (view | (number as u128) << 4) ^ damage;
         }
         let look_up = |views: &[u128], twice| {
             let (mut hashes, mut numbers) = (NO_HASHES, vec![0; views.len()]);

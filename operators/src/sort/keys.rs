@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryViewArray, RecordBatch, Scalar, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, BinaryViewArray, RecordBatch, Scalar};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::kernels::cmp::{gt_eq, lt_eq};
 use arrow::compute::{SortOptions, filter_record_batch};
 use arrow::datatypes::{DataType, Schema, UInt64Type};
 use arrow::row::{RowConverter, SortField};
-use millrun_engine::{Comparison, Constraint, Result, Sieve, as_bytes};
+use millrun_engine::{Constraint, Result, Sieve, as_bytes};
 use parking_lot::Mutex;
 
 use crate::batch::unpin;
@@ -143,14 +143,13 @@ impl SharedCutoff {
         }
     }
 
-    /// What to ask of the input's `column`, which must be the first key. It has no fixed bound, only a sieve.
+    /// What to ask of the input's `column`, which must be the first key.
     pub fn constraint(&self, column: &str) -> Constraint {
         let shared = self.0.clone();
-        let sieve = Sieve(Arc::new(move |values| {
+        let within = move |values: &ArrayRef| {
             let cutoff = shared.lock().clone()?;
             cutoff.within(values)
-        }));
-        let values = new_null_array(&DataType::Int64, 1);
-        Constraint { column: column.into(), comparison: Comparison::Equal, values, sieve: Some(sieve) }
+        };
+        Constraint::tightening(column, Sieve(Arc::new(within)))
     }
 }

@@ -3,8 +3,8 @@
 //! Each type has a tight loop for its usual spelling. The fields that it leaves go one by one through a thorough
 //! reader, which also notices values that the column's type did not foresee.
 
-#[cfg(target_arch = "x86_64")]
 mod composed;
+#[cfg(target_arch = "x86_64")]
 mod narrow;
 mod parse;
 mod text;
