@@ -93,6 +93,8 @@ def growth(small: Measurement, large: Measurement) -> str:
 
 def add_growth(bench: Bench, name: str, small: Measurement, large: Measurement) -> None:
     bench.report.add_figure(name, growth(small, large), "at most 13x", large.seconds <= 13 * small.seconds)
+    larger = large.peak_mib / small.peak_mib
+    bench.report.add_figure(f"{name}: the peak", f"{larger:.2f}x", "at most 1.1x", larger <= 1.1)
 
 
 def copy_twice(bench: Bench, lines: Dataset) -> Measurement:
