@@ -12,7 +12,8 @@ use arrow::datatypes::{
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use millrun_engine::{Error, INLINE, Result, Spelling, TEXT};
 
-use super::{quoting, scalars};
+use super::quoting::{self, view_holds};
+use super::scalars;
 
 /// What surrounds a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,19 +161,19 @@ impl Cells {
         }
         match &self.values {
             Values::Raw(text) => match inline(text, row) {
-                Some((bytes, len)) => scalars::put_prefix(bytes, len, out),
+                Some((view, len)) => put_inline(view, len, out),
                 None => out.extend_from_slice(text.value(row)),
             },
             &Values::Field(ref text, separator) => match inline(text, row) {
-                Some((bytes, len @ 1..)) if !quoting::holds(&bytes, |byte| quoting::breaks_field(byte, separator)) => {
-                    scalars::put_prefix(bytes, len, out);
+                Some((view, len @ 1..)) if !view_holds(view, len, |block| quoting::breaks_field(block, separator)) => {
+                    put_inline(view, len, out);
                 }
                 _ => quoting::put_field(text.value(row), separator, out),
             },
             Values::JsonString(text) => match inline(text, row) {
-                Some((bytes, len)) if !quoting::holds(&bytes, quoting::breaks_json) => {
+                Some((view, len)) if !view_holds(view, len, quoting::breaks_json) => {
                     out.push(b'"');
-                    scalars::put_prefix(bytes, len, out);
+                    put_inline(view, len, out);
                     out.push(b'"');
                 }
                 _ => quoting::put_json_string(text.value(row), out),
@@ -268,13 +269,16 @@ impl Object {
     }
 }
 
-/// The bytes and the length of a value that lies within its view. The padding is letters, which need no quoting.
+/// The view and the length of a value that lies within its view.
 #[inline(always)]
-fn inline(text: &BinaryViewArray, row: usize) -> Option<([u8; 16], usize)> {
-    const LETTERS: u128 = u128::from_le_bytes([b'a'; 16]);
-    let view = text.views()[row];
-    let len = view as u32 as usize;
-    (len <= INLINE).then(|| (((view >> 32) | (LETTERS << (8 * len))).to_le_bytes(), len))
+fn inline(text: &BinaryViewArray, row: usize) -> Option<(&u128, usize)> {
+    let view = &text.views()[row];
+    Some((view, *view as u32 as usize)).filter(|(_, len)| *len <= INLINE)
+}
+
+#[inline(always)]
+fn put_inline(view: &u128, len: usize, out: &mut Vec<u8>) {
+    scalars::put_prefix((view >> 32).to_le_bytes(), len, out);
 }
 
 fn put_each(brackets: [u8; 2], items: &Range<usize>, out: &mut Vec<u8>, mut put: impl FnMut(usize, &mut Vec<u8>)) {

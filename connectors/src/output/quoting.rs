@@ -2,29 +2,44 @@
 
 use std::io::Write;
 
-/// Whether any of `bytes` is `special`. It looks at whole blocks, so that it compiles to vector code.
+use wide::u8x16;
+
+const BLOCK: usize = 16;
+
+/// Whether `special` marks any of `bytes`. It must not mark letters.
 #[inline(always)]
-pub(super) fn holds(bytes: &[u8], special: impl Fn(u8) -> bool) -> bool {
-    let within = |block: &[u8]| block.iter().fold(0, |found, &byte| found | u8::from(special(byte))) != 0;
-    match bytes.last_chunk::<16>() {
-        Some(last) => within(last) || bytes.as_chunks::<16>().0.iter().any(|block| within(block)),
-        None => within(bytes),
-    }
+fn holds(bytes: &[u8], special: impl Fn(u8x16) -> u8x16) -> bool {
+    let marks = |block: &[u8; BLOCK]| special((*block).into());
+    let Some(last) = bytes.last_chunk() else {
+        return marks(&std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(b'a'))).any();
+    };
+    bytes.as_chunks().0.iter().fold(marks(last), |found, block| found | marks(block)).any()
+}
+
+/// As [`holds`], for the `length` bytes within a `view`.
+#[inline(always)]
+pub(super) fn view_holds(view: &u128, length: usize, special: impl Fn(u8x16) -> u8x16) -> bool {
+    special(view.to_le_bytes().into()).to_bitmask() >> 4 & !(u32::MAX << length) != 0
 }
 
 #[inline(always)]
-pub(super) fn breaks_field(byte: u8, separator: u8) -> bool {
-    (byte == separator) | (byte == b'"') | (byte == b'\n') | (byte == b'\r')
+fn any_of<const N: usize>(block: u8x16, bytes: [u8; N]) -> u8x16 {
+    bytes.into_iter().fold(u8x16::splat(0), |found, byte| found | block.simd_eq(u8x16::splat(byte)))
 }
 
 #[inline(always)]
-pub(super) fn breaks_json(byte: u8) -> bool {
-    (byte < b' ') | (byte == b'"') | (byte == b'\\')
+pub(super) fn breaks_field(block: u8x16, separator: u8) -> u8x16 {
+    any_of(block, [separator, b'"', b'\n', b'\r'])
+}
+
+#[inline(always)]
+pub(super) fn breaks_json(block: u8x16) -> u8x16 {
+    block.min(u8x16::splat(b' ' - 1)).simd_eq(block) | any_of(block, *b"\"\\")
 }
 
 /// A CSV field. Empty text is quoted, as an empty field is null.
 pub(super) fn put_field(text: &[u8], separator: u8, out: &mut Vec<u8>) {
-    if text.is_empty() || holds(text, |byte| breaks_field(byte, separator)) {
+    if text.is_empty() || holds(text, |block| breaks_field(block, separator)) {
         put_quoted(text, out);
     } else {
         out.extend_from_slice(text);
@@ -34,7 +49,7 @@ pub(super) fn put_field(text: &[u8], separator: u8, out: &mut Vec<u8>) {
 /// A field that a reader could take for a blank row, or for a sign of another separator or format: a column's name, or
 /// the only field of its row.
 pub(super) fn put_telling_field(text: &[u8], out: &mut Vec<u8>) {
-    let misleads = |byte| breaks_field(byte, b',') | (byte == b';') | (byte == b'\t') | (byte == b'|');
+    let misleads = |block| breaks_field(block, b',') | any_of(block, *b";\t|");
     let opens_otherwise = text.starts_with(b"{") || text.starts_with("\u{feff}".as_bytes());
     if text.trim_ascii().is_empty() || opens_otherwise || holds(text, misleads) {
         put_quoted(text, out);
@@ -46,10 +61,12 @@ pub(super) fn put_telling_field(text: &[u8], out: &mut Vec<u8>) {
 fn put_quoted(text: &[u8], out: &mut Vec<u8>) {
     out.push(b'"');
     let mut start = 0;
-    for quote in memchr::memchr_iter(b'"', text) {
-        // The next stretch starts at this quote, and so doubles it.
-        out.extend_from_slice(&text[start..=quote]);
-        start = quote;
+    if holds(text, |block| any_of(block, [b'"'])) {
+        for quote in memchr::memchr_iter(b'"', text) {
+            // The next stretch starts at this quote, and so doubles it.
+            out.extend_from_slice(&text[start..=quote]);
+            start = quote;
+        }
     }
     out.extend_from_slice(&text[start..]);
     out.push(b'"');
@@ -68,7 +85,7 @@ pub(super) fn put_json_string(text: &[u8], out: &mut Vec<u8>) {
 
 /// Text that is one JSON value already. A line break in it can only be white space.
 pub(super) fn put_json_value(text: &[u8], out: &mut Vec<u8>) {
-    if holds(text, |byte| (byte == b'\n') | (byte == b'\r')) {
+    if holds(text, |block| any_of(block, *b"\n\r")) {
         out.extend(text.iter().filter(|byte| !matches!(byte, b'\n' | b'\r')));
     } else {
         out.extend_from_slice(text);
@@ -142,6 +159,20 @@ pub(super) fn put_binary(bytes: &[u8], out: &mut Vec<u8>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_special_byte_is_found_wherever_it_stands() {
+        for (length, byte) in (1..40).flat_map(|length| (0..=u8::MAX).map(move |byte| (length, byte))) {
+            let mut text = vec![b'x'; length];
+            text[usize::from(byte) * 7 % length] = byte;
+            let expected = [b"\t\"\n\r".contains(&byte), byte < b' ' || b"\"\\".contains(&byte)];
+            let (view, breaks_tsv) = (arrow::array::make_view(&text, 0, 0), |block| breaks_field(block, b'\t'));
+            assert_eq!([holds(&text, breaks_tsv), holds(&text, breaks_json)], expected);
+            if length <= millrun_engine::INLINE {
+                assert_eq!([view_holds(&view, length, breaks_tsv), view_holds(&view, length, breaks_json)], expected);
+            }
+        }
+    }
 
     #[test]
     fn spelled_scalars_become_valid_json_with_all_their_digits() {
