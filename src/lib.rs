@@ -53,7 +53,7 @@ pub use millrun_connectors::rdkafka;
 pub use millrun_connectors::{Begin, Codec, Format, Input, KafkaSettings, Output};
 pub use millrun_engine::{
     BoxError, CHECKPOINT_FORMAT, Checkpoint, Checkpoints, Clock, Context, Error, LastCheckpoint, Outbox, Packet,
-    Result, Saved, Settings, Sink, Snapshot, Source, Stats, Step, Usage, counter, printable,
+    Result, Saved, Settings, Sink, Snapshot, Source, Stats, Step, Usage, counter, hide_expected_panics, printable,
 };
 pub use millrun_operators::aggregate::{Accumulator, Aggregate};
 pub use millrun_operators::partition::{FirstLetter, Hash, Partition};

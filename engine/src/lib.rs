@@ -20,6 +20,7 @@ mod memory;
 mod operator;
 mod outbox;
 mod packet;
+mod panics;
 mod spans;
 
 pub use checkpoint::{
@@ -45,6 +46,7 @@ pub use memory::{MIN_MEMORY, Share, batch_bytes, unpin, unpin_batch};
 pub use operator::{Operator, Sink, Source, Step};
 pub use outbox::Outbox;
 pub use packet::{Origin, Packet};
+pub use panics::{expecting_panics, hide_expected_panics};
 pub use spans::{view_of_span, views_of_spans};
 
 /// How deeply a user's regular expression may nest. Its compiler recurses, and deeper ones can overflow a thread's stack.

@@ -8,7 +8,7 @@ mod read;
 mod tests;
 mod write;
 
-pub use read::RowGroupReader;
+pub use read::{RowGroupReader, SharedDictionaries};
 pub use write::{Purpose, RowGroupWriter};
 
 /// What went wrong in a file, before its name is added.

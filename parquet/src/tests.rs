@@ -14,7 +14,7 @@ use parquet::basic::{Compression, Encoding};
 use parquet::file::properties::{WriterProperties, WriterVersion};
 use parquet::file::statistics::Statistics;
 
-use crate::{Outcome, Purpose, RowGroupReader, RowGroupWriter};
+use crate::{Outcome, Purpose, RowGroupReader, RowGroupWriter, SharedDictionaries};
 
 fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())].clone()
@@ -172,6 +172,23 @@ fn batches_after_those_that_a_sieve_stops_are_whole_and_in_place() {
         assert_eq!(start, rows);
     }
     assert!(stopped > 100);
+}
+
+#[test]
+fn parts_that_share_dictionaries_give_their_own_rows() {
+    let mut random = Rng::with_seed(10);
+    for _ in 0..60 {
+        let columns = ["a", "b", "c"].map(|name| (name, random_batch(&mut random, 900).column(0).clone()));
+        let whole = RecordBatch::try_from_iter(columns).unwrap();
+        let file = Bytes::from(written_by_the_crate(&whole, &mut random));
+        let (footer, shared) = (footer(&file, whole.schema()).unwrap(), SharedDictionaries::new(3));
+        for part in [1, 2, 0] {
+            let (start, columns) = (300 * part, [0, 1, 2].map(|column| (column, false)));
+            let reader = RowGroupReader::new(file.clone(), &footer, (0, start..start + 300), &columns, 300).unwrap();
+            let batch = reader.sharing(&shared, part, 2).next().unwrap().unwrap();
+            assert_eq!(batch.columns(), whole.slice(start, 300).columns());
+        }
+    }
 }
 
 #[test]

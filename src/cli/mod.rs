@@ -62,6 +62,7 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    millrun::hide_expected_panics();
     let outcome = match Cli::parse() {
         Cli::Run(Command::Wordcount(command)) => command.run(),
         Cli::Run(Command::Aggregate(command)) => command.run(),

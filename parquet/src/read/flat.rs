@@ -6,12 +6,12 @@ use arrow::array::{ArrayRef, BooleanBufferBuilder, DictionaryArray, Int32Array};
 use arrow::buffer::{Buffer, NullBuffer};
 use arrow::datatypes::DataType;
 use bytes::{Buf, Bytes};
-use millrun_engine::highest;
 use parquet::basic::{Compression, Encoding, Type};
 use parquet::column::page::{Page, PageReader};
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::reader::ChunkReader;
 
+use super::dictionary::{Dictionary, Shared};
 use super::hybrid::Hybrid;
 use super::values::{Numbers, Strings, Values};
 use super::{cut_off, miscounted, pages, snappy};
@@ -24,6 +24,9 @@ const SHORTEST_COPIED_RUN: usize = 16;
 pub(super) trait Column: Send {
     /// Passes over the next `rows` rows, which costs nothing until later ones are read.
     fn skip(&mut self, rows: usize);
+
+    /// Takes its dictionary from `shared`, or leaves it there, if it is of numbers.
+    fn share(&mut self, shared: &Shared);
 
     /// The next `rows` rows.
     fn read(&mut self, rows: usize) -> Outcome<ArrayRef>;
@@ -114,7 +117,9 @@ struct Flat<V: Values> {
     is_key: bool,
     /// The dictionary's page and its number of entries, until a page needs it.
     packed_dictionary: Option<(Bytes, usize)>,
-    dictionary: Option<Vec<V::Item>>,
+    has_dictionary: bool,
+    dictionary: Dictionary<V::Item>,
+    shared: Shared,
     /// The dictionary as an array, if the column is a key.
     entries: Option<ArrayRef>,
     /// The rows to pass over before the next read.
@@ -134,7 +139,9 @@ impl<V: Values> Flat<V> {
             values,
             is_key,
             packed_dictionary: None,
-            dictionary: None,
+            has_dictionary: false,
+            dictionary: Dictionary::new(Vec::new().into()),
+            shared: Shared::default(),
             entries: None,
             skipped: 0,
             rows_left: 0,
@@ -152,8 +159,8 @@ impl<V: Values> Flat<V> {
         };
         let (rows, encoding, levels, mut data) = match self.pages.reader.get_next_page()?.ok_or_else(miscounted)? {
             Page::DictionaryPage { buf, num_values, .. } => {
-                let earlier = self.packed_dictionary.replace((buf, num_values as usize));
-                let is_first = earlier.is_none() && self.dictionary.is_none();
+                self.packed_dictionary = Some((buf, num_values as usize));
+                let is_first = !std::mem::replace(&mut self.has_dictionary, true);
                 return if is_first { Ok(()) } else { Err("a column has two dictionaries".into()) };
             }
             Page::DataPage { buf, num_values, encoding, .. } if !self.pages.nullable => {
@@ -196,9 +203,12 @@ impl<V: Values> Flat<V> {
     fn load_dictionary(&mut self) -> Outcome<()> {
         let Some((page, count)) = self.packed_dictionary.take() else { return Ok(()) };
         // Entries are kept only once they are known to be sound.
-        let mut dictionary = Vec::new();
-        self.values.read(&mut self.pages.unpacked(page)?, count, &mut dictionary)?;
-        self.dictionary = Some(dictionary);
+        let entries = self.shared.get_or_init(|| {
+            let mut entries = Vec::new();
+            let read = self.pages.unpacked(page).and_then(|mut page| self.values.read(&mut page, count, &mut entries));
+            read.map(|()| Buffer::from_vec(entries)).map_err(|cause| cause.to_string())
+        });
+        self.dictionary = Dictionary::new(entries.clone()?.into());
         self.values.keep();
         Ok(())
     }
@@ -228,30 +238,17 @@ impl<V: Values> Flat<V> {
         Ok(rows)
     }
 
-    /// The dictionary, if it has an entry for each of the codes.
-    fn checked_dictionary(&self) -> Outcome<&[V::Item]> {
-        let dictionary = self.dictionary.as_deref().unwrap_or_default();
-        let is_known =
-            self.codes.is_empty() || (highest(&self.codes) as usize) < dictionary.len().min(i32::MAX as usize);
-        if is_known { Ok(dictionary) } else { Err("a page has a code that is not in its dictionary".into()) }
-    }
-
     fn look_up(&mut self, items: &mut Vec<V::Item>) -> Outcome<()> {
-        let dictionary = self.checked_dictionary()?;
-        // SAFETY: every code was just checked to be an index of the dictionary.
-        items.extend(self.codes.iter().map(|&code| unsafe { *dictionary.get_unchecked(code as usize) }));
+        self.dictionary.look_up(&self.codes, items)?;
         self.codes.clear();
         Ok(())
     }
 
     fn coded_array(&mut self, nulls: Option<NullBuffer>) -> Outcome<ArrayRef> {
-        let dictionary = self.checked_dictionary()?;
+        self.dictionary.check(&self.codes)?;
         let entries = match &self.entries {
             Some(entries) => entries.clone(),
-            None => {
-                let dictionary = dictionary.to_vec();
-                self.entries.insert(self.values.array(dictionary, None)?).clone()
-            }
+            None => self.entries.insert(self.values.array(self.dictionary.entries.to_vec(), None)?).clone(),
         };
         let codes = Buffer::from_vec(spread(std::mem::take(&mut self.codes), nulls.as_ref()));
         // SAFETY: every code that is not null was just checked to be an index of the dictionary.
@@ -262,6 +259,12 @@ impl<V: Values> Flat<V> {
 impl<V: Values> Column for Flat<V> {
     fn skip(&mut self, rows: usize) {
         self.skipped += rows;
+    }
+
+    fn share(&mut self, shared: &Shared) {
+        if V::ITEMS_STAND_ALONE {
+            self.shared = shared.clone();
+        }
     }
 
     fn read(&mut self, rows: usize) -> Outcome<ArrayRef> {
@@ -294,15 +297,18 @@ impl<V: Values> Column for Flat<V> {
 /// Moves each of `items` to the next row that is not null.
 fn spread<T: Copy + Default>(items: Vec<T>, nulls: Option<&NullBuffer>) -> Vec<T> {
     let Some(nulls) = nulls else { return items };
-    let mut rows = vec![T::default(); nulls.len()];
     if nulls.null_count() > nulls.len() / SHORTEST_COPIED_RUN {
+        let mut rows = vec![T::default(); nulls.len()];
         nulls.valid_indices().zip(items).for_each(|(row, item)| rows[row] = item);
         return rows;
     }
-    let mut moved = 0;
-    for (start, end) in nulls.valid_slices() {
-        rows[start..end].copy_from_slice(&items[moved..][..end - start]);
-        moved += end - start;
+    let (mut rows, mut moved) = (Vec::with_capacity(nulls.len()), 0);
+    for null in (!nulls.inner()).set_indices() {
+        let run = &items[moved..][..null - rows.len()];
+        rows.extend_from_slice(run);
+        rows.push(T::default());
+        moved += run.len();
     }
+    rows.extend_from_slice(&items[moved..]);
     rows
 }

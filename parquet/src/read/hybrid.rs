@@ -1,5 +1,7 @@
 //! Parquet's mix of run lengths and bit packing, which holds dictionary codes and definition levels.
 
+use std::mem::MaybeUninit;
+
 use arrow::array::BooleanBufferBuilder;
 use arrow::util::bit_chunk_iterator::UnalignedBitChunk;
 use bytes::{Buf, Bytes};
@@ -63,8 +65,9 @@ impl Hybrid {
                 out.resize(end.min(start + self.left), number);
             } else {
                 let groups = self.left.min(end - start).div_ceil(GROUP);
-                out.resize(start + groups * GROUP, 0);
-                unpack(&self.data, self.width, out[start..].as_chunks_mut().0);
+                unpack(&self.data, self.width, out.spare_capacity_mut()[..groups * GROUP].as_chunks_mut().0);
+                // SAFETY: `unpack` sets all numbers of the groups that it is given.
+                unsafe { out.set_len(start + groups * GROUP) };
                 self.data.advance(self.data.len().min(groups * self.width));
                 out.truncate(start + self.left);
             }
@@ -92,7 +95,9 @@ impl Hybrid {
     }
 }
 
-fn unpack(data: &[u8], width: usize, groups: &mut [[u32; GROUP]]) {
+type Group = [MaybeUninit<u32>; GROUP];
+
+fn unpack(data: &[u8], width: usize, groups: &mut [Group]) {
     #[cfg(target_arch = "x86_64")]
     if width <= avx2::MAX_WIDTH && is_x86_feature_detected!("avx2") {
         // SAFETY: the processor has this feature.
@@ -102,14 +107,14 @@ fn unpack(data: &[u8], width: usize, groups: &mut [[u32; GROUP]]) {
     unpack_portably(data, width, groups);
 }
 
-fn unpack_portably(data: &[u8], width: usize, groups: &mut [[u32; GROUP]]) {
+fn unpack_portably(data: &[u8], width: usize, groups: &mut [Group]) {
     for (index, number) in groups.as_flattened_mut().iter_mut().enumerate() {
         let rest = data.get(index * width / 8..).unwrap_or_default();
         let word = match rest.first_chunk() {
             Some(word) => u64::from_le_bytes(*word),
             None => rest.iter().rfold(0, |high, &byte| high << 8 | u64::from(byte)),
         };
-        *number = (word >> (index * width % 8) & ((1 << width) - 1)) as u32;
+        number.write((word >> (index * width % 8) & ((1 << width) - 1)) as u32);
     }
 }
 
@@ -122,7 +127,7 @@ mod avx2 {
 
     /// Unpacks the groups that are not too near the end of `data`, and says how many those were.
     #[target_feature(enable = "avx2")]
-    pub fn unpack(data: &[u8], width: usize, groups: &mut [[u32; 8]]) -> usize {
+    pub fn unpack(data: &[u8], width: usize, groups: &mut [super::Group]) -> usize {
         // Each half of a vector loads its own bytes; then each number picks the four that hold it.
         let (half, all) = (width / 2, |number: usize| _mm256_set1_epi32(number as i32));
         let bits = _mm256_mullo_epi32(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), all(width));
@@ -155,9 +160,10 @@ mod tests {
             let number = |index: usize| (0..width).map(|place| bit(index * width + place) << place).sum();
             let expected: Vec<u32> = (0..40 * GROUP).map(number).collect();
             for unpack in [unpack, unpack_portably] {
-                let mut groups = [[0; GROUP]; 40];
+                let mut groups = [[MaybeUninit::new(0); GROUP]; 40];
                 unpack(&data, width, &mut groups);
-                assert_eq!(groups.as_flattened(), expected);
+                // SAFETY: all were set from the start.
+                assert_eq!(unsafe { groups.as_flattened().assume_init_ref() }, expected);
             }
         }
     }

@@ -1,5 +1,6 @@
 //! A row group as record batches.
 
+mod dictionary;
 mod flat;
 mod hybrid;
 mod pages;
@@ -17,6 +18,7 @@ use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReader
 use parquet::arrow::{ProjectionMask, parquet_to_arrow_field_levels};
 use parquet::file::reader::ChunkReader;
 
+pub use self::dictionary::SharedDictionaries;
 use crate::Outcome;
 
 /// Gives some rows of one row group, in batches whose columns may all be null.
@@ -29,6 +31,8 @@ pub struct RowGroupReader {
     /// How many batches in a row have passed the sieves, and how many more will not be tested.
     streak: usize,
     untested: usize,
+    /// The column that is decoded first.
+    first_column: usize,
     rows_left: usize,
     batch_rows: usize,
 }
@@ -72,6 +76,7 @@ impl RowGroupReader {
             sieves: Vec::new(),
             streak: 0,
             untested: 0,
+            first_column: 0,
             rows_left,
             batch_rows,
         })
@@ -83,12 +88,26 @@ impl RowGroupReader {
         RowGroupReader { sieves, ..self }
     }
 
+    /// Makes it `part` of `parts` readers that share `dictionaries`. Each starts at a column of its own, so that none
+    /// waits for another.
+    pub fn sharing(mut self, dictionaries: &SharedDictionaries, part: usize, parts: usize) -> RowGroupReader {
+        for ((_, flat), shared) in self.columns.iter_mut().zip(&dictionaries.0) {
+            flat.iter_mut().for_each(|flat| flat.share(shared));
+        }
+        RowGroupReader { first_column: self.columns.len() * (part % parts) / parts, ..self }
+    }
+
     fn read(&mut self, rows: usize) -> Outcome<RecordBatch> {
         let others = self.others.as_mut().and_then(Iterator::next).transpose()?;
         let mut others = others.iter().filter(|batch| batch.num_rows() == rows).flat_map(RecordBatch::columns).cloned();
         let other = |(_, flat): &(_, Option<_>)| if flat.is_none() { others.next() } else { None };
         let mut decoded: Vec<Option<ArrayRef>> = self.columns.iter().map(other).collect();
         let is_wanted = self.sift(rows, &mut decoded)?;
+        for ((_, flat), array) in
+            self.columns.iter_mut().zip(&mut decoded).skip(self.first_column).filter(|_| is_wanted)
+        {
+            decode(flat, rows, array)?;
+        }
         let (mut fields, mut arrays) = (Vec::new(), Vec::new());
         for ((name, flat), mut array) in self.columns.iter_mut().zip(decoded) {
             if is_wanted {

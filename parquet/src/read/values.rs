@@ -15,6 +15,8 @@ use crate::Outcome;
 pub(super) trait Values: Send + 'static {
     /// What an array has for each of them.
     type Item: ArrowNativeType;
+    /// Whether an item means the same to any reader, which a view of one reader's buffers does not.
+    const ITEMS_STAND_ALONE: bool;
 
     /// Moves `count` values from the front of `page` to `out`.
     fn read(&mut self, page: &mut Bytes, count: usize, out: &mut Vec<Self::Item>) -> Outcome<()>;
@@ -31,6 +33,7 @@ pub(super) struct Numbers<F, const N: usize>(pub DataType, pub F);
 
 impl<T: ArrowNativeType, F: Fn([u8; N]) -> T + Send + 'static, const N: usize> Values for Numbers<F, N> {
     type Item = T;
+    const ITEMS_STAND_ALONE: bool = true;
 
     fn read(&mut self, page: &mut Bytes, count: usize, out: &mut Vec<T>) -> Outcome<()> {
         out.extend(page.as_chunks().0.get(..count).ok_or_else(cut_off)?.iter().map(|&bytes| self.1(bytes)));
@@ -59,6 +62,7 @@ impl Strings {
 
 impl Values for Strings {
     type Item = u128;
+    const ITEMS_STAND_ALONE: bool = false;
 
     fn read(&mut self, page: &mut Bytes, count: usize, out: &mut Vec<u128>) -> Outcome<()> {
         let (buffer, bytes) = (self.buffers.len() as u32, &page[..]);

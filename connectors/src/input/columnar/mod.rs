@@ -8,12 +8,11 @@ mod types;
 
 use std::io::{Read, Write};
 use std::iter;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Schema};
-use millrun_engine::{BoxError, Constraint, Context, Counter, Error, IoContext, Result, counter};
+use millrun_engine::{BoxError, Constraint, Context, Counter, Error, IoContext, Result, counter, expecting_panics};
 pub(super) use types::conform;
 pub use types::conform_batch;
 pub(super) use types::widen;
@@ -166,7 +165,7 @@ fn split(entry: Arc<Entry>, portion: Portion, columns: usize, rows: Counter) -> 
 
 /// Names the file in an error. The decoders also panic on some kinds of damage.
 fn guard<T>(entry: &Entry, decode: impl FnOnce() -> Decoded<T>) -> Result<T> {
-    let decoded = catch_unwind(AssertUnwindSafe(decode)).unwrap_or_else(|_| Err("the file is damaged".into()));
+    let decoded = expecting_panics(decode).unwrap_or_else(|| Err("the file is damaged".into()));
     decoded.map_err(|cause| Error::Data(format!("{} can't be read as {}: {cause}", entry.name, entry.format.name())))
 }
 

@@ -8,7 +8,7 @@ use arrow::array::AsArray;
 use arrow::datatypes::{DataType, Fields, IntervalUnit, IntervalYearMonthType, Schema, TimeUnit};
 use bytes::Bytes;
 use millrun_engine::{Sieve, TEXT};
-use millrun_parquet::RowGroupReader;
+use millrun_parquet::{RowGroupReader, SharedDictionaries};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
@@ -137,12 +137,14 @@ pub(super) fn portions(file: Arc<Handle>, size: u64, planned: &Schema, request: 
         let parts = (rows / LEAST_PART_ROWS).max(1).next_multiple_of(lanes).min(rows / lane_rows).clamp(1, most_parts);
         // One part more than the lanes share evenly would be read alone.
         let parts = if parts > lanes { parts - parts % lanes } else { parts };
+        let shared = (parts > 1).then(|| SharedDictionaries::new(reader.request.columns.len()));
         for part in (0..parts).filter(|_| wanted[index] && rows > 0) {
             let (reader, range) = (reader.clone(), rows * part / parts..rows * (part + 1) / parts);
+            let shared = shared.clone().map(|shared| (shared, part));
             portions.push(Ok(Portion {
                 start: start + range.start as u64,
                 bytes: group.compressed_size() as u64 / parts as u64,
-                open: Box::new(move || reader.read(index, range)),
+                open: Box::new(move || reader.read(index, range, shared)),
             }));
         }
         start += rows as u64;
@@ -184,7 +186,7 @@ struct Reader {
 }
 
 impl Reader {
-    fn read(&self, index: usize, rows: Range<usize>) -> Decoded<Batches> {
+    fn read(&self, index: usize, rows: Range<usize>, shared: Option<(SharedDictionaries, usize)>) -> Decoded<Batches> {
         let group = self.footer.metadata().row_group(index);
         if rows.start == 0 {
             self.refuse_months(index)?;
@@ -193,7 +195,10 @@ impl Reader {
         if columns.iter().any(|&(column, _)| self.footer.schema().field(column).data_type().is_decimal()) {
             batch_rows = batch_rows.min(DECIMAL_BATCH_ROWS);
         }
-        let reader = RowGroupReader::new(self.file_for(group), &self.footer, (index, rows), columns, batch_rows)?;
+        let mut reader = RowGroupReader::new(self.file_for(group), &self.footer, (index, rows), columns, batch_rows)?;
+        if let Some((dictionaries, part)) = &shared {
+            reader = reader.sharing(dictionaries, *part, self.request.lanes);
+        }
         Ok(Box::new(reader.sifting(self.sieves())))
     }
 
