@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, ArrowPrimitiveType, AsArray, BooleanArray, Datum, PrimitiveArray, StringViewArray, UInt32Array,
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, BooleanArray, ByteView, Datum, PrimitiveArray, StringViewArray,
+    UInt32Array,
 };
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
 use arrow::error::ArrowError;
@@ -152,13 +153,19 @@ pub(super) fn write_rows(
         if buffer.len() > i32::MAX as usize {
             return Err("a text is longer than 2 GiB".to_string());
         }
-        let text = &buffer[start..];
-        *view = view_of(text.as_bytes(), buffers.len() as u32, start as u32);
-        if text.len() <= INLINE {
-            buffer.truncate(start);
-        }
+        *view = (buffer.len() - start) as u128 | (buffers.len() as u128) << 64 | (start as u128) << 96;
     }
     buffers.push(buffer.into_bytes().into());
+    // Reading a text just after it was written would stall until its pieces are stored.
+    let mut longest = 0;
+    for view in &mut views {
+        let ByteView { length, buffer_index, offset, .. } = ByteView::from(*view);
+        *view = view_of(&buffers[buffer_index as usize][offset as usize..][..length as usize], buffer_index, offset);
+        longest = longest.max(length as usize);
+    }
+    if longest <= INLINE {
+        buffers.clear();
+    }
     // SAFETY: each view is of text that is within it, or that was appended to its buffer and left there.
     Ok(Arc::new(unsafe { StringViewArray::new_unchecked(views.into(), buffers.into(), nulls) }))
 }

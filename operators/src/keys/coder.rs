@@ -1,6 +1,7 @@
 //! Numbers the distinct values of one column, in the order in which they first appear.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, DictionaryArray, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
@@ -16,6 +17,7 @@ const UNKNOWN: u32 = u32::MAX;
 const SPREAD: u64 = 32;
 const SMALL_RANGE: u64 = 1 << 12;
 const MAX_RANGE: u64 = 1 << 22;
+const MAX_SHELVED: usize = 3;
 
 /// Remembers numbers by a small index, to spare the hash table.
 #[derive(Default)]
@@ -34,6 +36,10 @@ impl Direct {
         }
         last_keys.iter().zip(last).for_each(|(&key, slot)| *slot = number(key));
         highest(numbers) != UNKNOWN
+    }
+
+    fn memory(&self) -> usize {
+        self.numbers.capacity() * size_of::<u32>()
     }
 
     fn remember(&mut self, index: u64, number: u32) {
@@ -64,7 +70,7 @@ impl Numbering {
     }
 
     pub fn memory(&self) -> usize {
-        self.interner.memory() + self.direct.numbers.capacity() * size_of::<u32>()
+        self.interner.memory() + self.direct.memory()
     }
 
     pub fn words<T: Copy + Into<u64>>(&mut self, words: &[T], nulls: Option<&NullBuffer>, numbers: &mut [u32]) {
@@ -134,6 +140,8 @@ pub struct Coder {
     numbering: Numbering,
     /// The dictionary whose codes index the direct table.
     dictionary: Option<ArrayRef>,
+    /// Earlier ones, with their tables. A reducer gets those of all lanes in turn.
+    shelved: Vec<(ArrayRef, Direct)>,
 }
 
 impl Coder {
@@ -143,6 +151,7 @@ impl Coder {
             form: Form::of(data_type)?,
             numbering: Numbering::new(),
             dictionary: None,
+            shelved: Vec::new(),
         })
     }
 
@@ -151,7 +160,7 @@ impl Coder {
     }
 
     pub fn memory(&self) -> usize {
-        self.numbering.memory()
+        self.numbering.memory() + self.shelved.iter().map(|(_, direct)| direct.memory()).sum::<usize>()
     }
 
     pub fn encode(&mut self, column: &ArrayRef, numbers: &mut [u32]) -> Result<()> {
@@ -171,12 +180,26 @@ impl Coder {
         Ok(())
     }
 
+    /// Makes the direct table that of the dictionary `values`.
+    fn switch_to(&mut self, values: &ArrayRef) {
+        let is_same = |known: &ArrayRef| known.to_data().ptr_eq(&values.to_data());
+        if self.dictionary.as_ref().is_some_and(is_same) {
+            return;
+        }
+        let direct = match self.shelved.iter().position(|(known, _)| is_same(known)) {
+            Some(index) => self.shelved.remove(index).1,
+            None => Direct { numbers: vec![UNKNOWN; values.len() + 1] },
+        };
+        let direct = std::mem::replace(&mut self.numbering.direct, direct);
+        self.shelved.extend(self.dictionary.replace(values.clone()).map(|known| (known, direct)));
+        // One that nothing else holds will not come again.
+        self.shelved.retain(|(known, _)| Arc::strong_count(known) > 1);
+        self.shelved.drain(..self.shelved.len().saturating_sub(MAX_SHELVED));
+    }
+
     fn encode_dictionary(&mut self, column: &DictionaryArray<Int32Type>, numbers: &mut [u32]) -> Result<()> {
         let values = column.values();
-        if !self.dictionary.as_ref().is_some_and(|known| known.to_data().ptr_eq(&values.to_data())) {
-            self.dictionary = Some(values.clone());
-            self.numbering.direct.numbers = vec![UNKNOWN; values.len() + 1];
-        }
+        self.switch_to(values);
         let mut codes = Cow::Borrowed(&column.keys().values()[..]);
         if let Some(nulls) = column.nulls().filter(|nulls| nulls.null_count() > 0) {
             // Null takes the code after the last.

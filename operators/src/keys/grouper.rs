@@ -172,7 +172,7 @@ mod tests {
     use std::collections::HashMap;
     use std::sync::Arc;
 
-    use arrow::array::{Array, Float64Array, Int64Array, StringViewArray};
+    use arrow::array::{Array, DictionaryArray, Float64Array, Int32Array, Int64Array, StringViewArray};
     use arrow::compute::cast;
     use arrow::util::display::array_value_to_string;
 
@@ -223,6 +223,22 @@ mod tests {
             }
             assert_eq!(grouper.count(), expected.len());
         }
+    }
+
+    #[test]
+    fn dictionaries_may_take_turns() {
+        let mut random = fastrand::Rng::with_seed(4);
+        let words =
+            |start: usize| Arc::new(StringViewArray::from_iter_values((start..start + 9).map(|n| n.to_string())));
+        let dictionaries = Vec::from_iter((0..6).map(words));
+        let (mut grouper, mut groups) = (Grouper::new([&DataType::Utf8View]).unwrap(), Vec::new());
+        for _ in 0..200 {
+            let codes = Int32Array::from_iter((0..3).map(|_| Some(random.i32(0..10)).filter(|&code| code < 9)));
+            let keys: ArrayRef = Arc::new(DictionaryArray::new(codes, random.choice(&dictionaries).unwrap().clone()));
+            grouper.group(std::slice::from_ref(&keys), 3, &mut groups).unwrap();
+            assert_eq!(grouper.keys(&groups).unwrap(), [canonical(&keys).unwrap()]);
+        }
+        assert_eq!(grouper.count(), 15);
     }
 
     #[test]

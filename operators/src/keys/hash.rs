@@ -24,13 +24,17 @@ pub fn hash_rows(columns: &[ArrayRef], rows: usize, seed: u64) -> Result<Vec<u64
     for column in columns {
         if let Some(coded) = column.as_dictionary_opt::<Int32Type>()
             && let (values, codes) = (coded.values(), coded.keys().values())
-            && matches!(values.data_type(), DataType::Utf8 | DataType::Utf8View)
-            && values.len() < rows
+            && (*values.data_type() == DataType::Utf8View
+                || *values.data_type() == DataType::Utf8 && values.len() < rows)
             && values.null_count() == 0
         {
             let bytes = to_bytes(&cast(values, &DataType::Utf8View)?, None)?;
-            let words = Vec::from_iter((0..bytes.len()).map(|code| word_of(&bytes, code)));
-            add(&mut hashes, column, |row| words[codes[row] as usize]);
+            if bytes.len() < rows {
+                let words = Vec::from_iter((0..bytes.len()).map(|code| word_of(&bytes, code)));
+                add(&mut hashes, column, |row| words[codes[row] as usize]);
+            } else {
+                add(&mut hashes, column, |row| word_of(&bytes, codes[row] as usize));
+            }
             continue;
         }
         let column = canonical(column)?;
