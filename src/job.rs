@@ -10,7 +10,10 @@ use arrow::datatypes::{Schema, SchemaRef};
 use futures::FutureExt;
 use futures::channel::oneshot;
 use millrun_connectors::{Format, Output, REJECTED, Results};
-use millrun_engine::{Checkpoint, Context, Error, IoContext, Misfit, Packet, Rest, Result, Settings, Sink, Stats};
+use millrun_engine::{
+    Checkpoint, Context, Error, IoContext, Misfit, Packet, Rest, Result, Settings, Sink, Stage, Stats,
+};
+use millrun_operators::coalesce::Coalescer;
 use millrun_operators::sort::Trim;
 use parking_lot::Mutex;
 
@@ -64,6 +67,10 @@ impl Job {
             planner.rejects_folder = output.folder().map(|folder| folder.join(REJECTED));
             let mut flow = carried::strip((pipeline.plan)(wants.clone(), planner)?, planner)?;
             if wants.row_groups && flow.ordered && !flow.row_groups {
+                if flow.stream.is_none() && planner.graph.width(flow.stage) > 1 {
+                    flow =
+                        planner.then(flow, Stage::new("coalescer", "small batches"), |_| Ok(Coalescer::default()))?;
+                }
                 flow = sort::sequence(flow, Trim::new(None, None), true, planner, |sequencer| sequencer)?;
             }
             let results = Results {

@@ -2,6 +2,7 @@
 
 pub mod aggregate;
 pub mod batch;
+pub mod coalesce;
 pub mod cpu;
 pub mod expr;
 pub mod fold;

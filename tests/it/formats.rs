@@ -113,6 +113,13 @@ fn skipping_row_groups_loses_no_row() {
 }
 
 #[test]
+fn the_few_rows_that_a_filter_leaves_reach_parquet_in_order() {
+    Scratch::new(&[]).ok("(echo n; seq 600000) > all.csv; millrun map all.csv -o all.parquet
+        millrun map all.parquet --where 'n % 997 = 0 or n between 100000 and 120000' -o some.parquet
+        cmp <(millrun map some.parquet) <(awk 'NR == 1 || $1 % 997 == 0 || $1 >= 100000 && $1 <= 120000' all.csv)");
+}
+
+#[test]
 fn output_is_replaced_only_when_asked_and_only_if_it_is_ours() {
     let scratch = Scratch::new(&[("t.csv", "k\n1\n2\n3\n4\n5\n6\n"), ("mine/notes.txt", "keep\n")]);
     let job = "millrun aggregate t.csv --by k --agg 'count(*) as n' -o out";
