@@ -49,6 +49,7 @@ struct Shared {
     stopping: AtomicBool,
     is_stream: AtomicBool,
     watchers: Mutex<Vec<Waker>>,
+    on_freed_memory: OnceLock<fn()>,
 }
 
 impl Context {
@@ -80,6 +81,7 @@ impl Context {
             stopping: AtomicBool::new(false),
             is_stream: AtomicBool::new(false),
             watchers: Mutex::default(),
+            on_freed_memory: OnceLock::new(),
         })))
     }
 
@@ -96,6 +98,17 @@ impl Context {
     /// The size of the largest record that fits the memory limit while it is read, copied and written.
     pub fn max_record_bytes(&self) -> usize {
         (self.memory() / 8 / self.lanes()).min(1 << 30)
+    }
+
+    /// Has `release` called when a sort that spilled has freed its buffers. An allocator that then returns what it
+    /// keeps does not add that to the peak of the merge. Only the first call has an effect.
+    pub fn on_freed_memory(&self, release: fn()) {
+        self.0.on_freed_memory.get_or_init(|| release);
+    }
+
+    /// Calls what [`Context::on_freed_memory`] was given.
+    pub fn note_freed_memory(&self) {
+        self.0.on_freed_memory.get().inspect(|release| release());
     }
 
     /// The folder for spill files.

@@ -21,5 +21,7 @@ pub fn fit(job: &Context) {
         // A kernel that refuses this has no huge pages to turn off.
         #[cfg(target_os = "linux")]
         let _ = rustix::thread::disable_transparent_huge_pages(true);
+    } else {
+        job.on_freed_memory(|| mimalloc::collect(true));
     }
 }

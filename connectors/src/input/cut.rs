@@ -8,7 +8,7 @@ use memchr::{memchr, memchr_iter, memrchr2};
 use millrun_engine::{Error, Origin, Packet, Result, vectorized};
 
 /// The room in front of a block for the unfinished record of the block before it.
-const HEADROOM: usize = 2 << 10;
+pub(super) const HEADROOM: usize = 2 << 10;
 
 /// A line of this length may be cut between words.
 const LONG_LINE: usize = 32 << 10;

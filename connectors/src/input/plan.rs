@@ -7,7 +7,7 @@ use millrun_engine::{Context, Counter, Demand, Graph, Result, Stage, StageId, TE
 
 use super::assemble::Assembly;
 use super::columnar::{Columnar, Request};
-use super::cut::{Framing, LineFraming, WordFraming};
+use super::cut::{Framing, HEADROOM, LineFraming, WordFraming};
 use super::decode::Decoding;
 use super::entry::Entry;
 use super::lines::LINE;
@@ -18,7 +18,8 @@ use crate::records::{Layout, Rejects};
 
 /// Words take several times the room of their text, and all of it should stay in the L2 cache.
 const WORD_BLOCK_BYTES: usize = 128 << 10;
-const BLOCK_BYTES: usize = 256 << 10;
+/// With its headroom, a block is a size that allocators don't round up.
+const BLOCK_BYTES: usize = (256 << 10) - HEADROOM;
 
 /// How much text to read at a time.
 pub(crate) fn block_bytes(words_only: bool, context: &Context) -> usize {

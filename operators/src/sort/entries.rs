@@ -21,6 +21,7 @@ const FEW: usize = 4;
 /// From this many rows, a counting pass beats comparisons.
 const MANY: usize = 64;
 const MAX_RADIX_BITS: u32 = 11;
+const FIELDS: usize = 3;
 /// The keys of about this many tied rows are fetched together, so that their cache misses overlap.
 const FETCHED_ROWS: usize = 256;
 
@@ -44,8 +45,7 @@ fn piece(key: &[u8], depth: usize) -> u64 {
 }
 
 /// Sorts `entries` by `key`. Equal keys come in no fixed order.
-pub(super) fn sort<'a>(entries: &mut [Entry], key: impl Fn(&Entry) -> &'a [u8]) {
-    let mut scratch = Vec::new();
+pub(super) fn sort<'a>(entries: &mut [Entry], scratch: &mut Vec<Entry>, key: impl Fn(&Entry) -> &'a [u8]) {
     let mut pending = vec![(0..entries.len(), 0)];
     // The groups from this one on have been fetched.
     let mut fetched = 1;
@@ -73,7 +73,7 @@ pub(super) fn sort<'a>(entries: &mut [Entry], key: impl Fn(&Entry) -> &'a [u8]) 
         }
         let depth = depth + shared_len(group.iter().map(|entry| &key(entry)[depth..]));
         group.iter_mut().for_each(|entry| entry.piece = piece(key(entry), depth));
-        sort_pieces(group, &mut scratch);
+        sort_pieces(group, scratch);
         let mut start = range.start;
         for tied in group.chunk_by(|a, b| a.piece == b.piece) {
             if tied.len() > 1 && tied[0].piece as u8 as usize > PIECE {
@@ -118,6 +118,19 @@ fn shared_by(a: &[u8], b: &[u8]) -> usize {
     length + a[length..].iter().zip(&b[length..]).take_while(|(a, b)| a == b).count()
 }
 
+/// Rotations and masks that gather the highest of the `differing` bits into a number of `bits` bits. In digits or
+/// letters, nearly half of each byte is the same for all.
+fn fields(mut differing: u64, mut bits: u32) -> [(u32, u64); FIELDS] {
+    std::array::from_fn(|field| {
+        let Some(highest) = differing.checked_ilog2() else { return (0, 0) };
+        let run = if field + 1 < FIELDS { (differing << (63 - highest)).leading_ones() } else { highest + 1 };
+        let (width, below) = (run.min(bits), |bit: u32| u64::MAX.unbounded_shr(u64::BITS - bit));
+        let lowest = highest + 1 - width;
+        (differing, bits) = (differing & below(lowest), bits - width);
+        (lowest.wrapping_sub(bits), below(width) << bits)
+    })
+}
+
 /// A radix sort from the highest bit that differs, down to buckets that are small enough to compare.
 fn sort_pieces(entries: &mut [Entry], scratch: &mut Vec<Entry>) {
     if entries.len() < MANY {
@@ -128,13 +141,19 @@ fn sort_pieces(entries: &mut [Entry], scratch: &mut Vec<Entry>) {
     }
     let differing = entries.iter().fold(0, |bits, entry| bits | entry.piece ^ entries[0].piece);
     let bits = entries.len().ilog2().min(MAX_RADIX_BITS);
-    let shift = (u64::BITS - differing.leading_zeros()).saturating_sub(bits);
-    let bucket = |entry: &Entry| (entry.piece >> shift) as usize & ((1 << bits) - 1);
+    let fields = fields(differing, bits);
+    let bucket = |entry: &Entry| {
+        fields.iter().fold(0, |bucket, &(turn, mask)| bucket | entry.piece.rotate_right(turn) & mask) as usize
+    };
 
     let mut ends = vec![0_u32; 1 << bits];
     entries.iter().for_each(|entry| ends[bucket(entry)] += 1);
     ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
     scratch.clear();
+    if scratch.capacity() < entries.len() {
+        // Growing would double it. The next run is about as long as this one.
+        *scratch = Vec::with_capacity(entries.len() + entries.len() / 16);
+    }
     scratch.extend_from_slice(entries);
     for entry in scratch.iter() {
         let end = &mut ends[bucket(entry)];
@@ -160,9 +179,12 @@ mod tests {
         for _ in 0..60 {
             let (shared, longest, letters) = (random.usize(..20), random.usize(1..30), [1, 3, 255][random.usize(..3)]);
             let mut keys = vec![vec![7; shared]; random.usize(..2000)];
-            keys.iter_mut().for_each(|key| key.extend((0..random.usize(..longest)).map(|_| random.u8(..=letters))));
+            let used = [u8::MAX, random.u8(..)][random.usize(..2)];
+            for key in &mut keys {
+                key.extend((0..random.usize(..longest)).map(|_| random.u8(..=letters) & used));
+            }
             let mut entries: Vec<Entry> = (0..keys.len()).map(|row| Entry::new(0, row)).collect();
-            sort(&mut entries, |entry| &keys[entry.row as usize]);
+            sort(&mut entries, &mut Vec::new(), |entry| &keys[entry.row as usize]);
             let sorted: Vec<_> = entries.iter().map(|entry| keys[entry.row as usize].clone()).collect();
             keys.sort();
             assert_eq!(sorted, keys);

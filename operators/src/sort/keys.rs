@@ -7,10 +7,10 @@ use arrow::buffer::BooleanBuffer;
 use arrow::compute::kernels::cmp::{gt_eq, lt_eq};
 use arrow::compute::{SortOptions, filter_record_batch};
 use arrow::datatypes::{DataType, Schema, UInt64Type};
-use arrow::row::{RowConverter, SortField};
 use millrun_engine::{Constraint, Result, Sieve, as_bytes};
 use parking_lot::Mutex;
 
+use super::encode::{self, Part};
 use crate::batch::unpin;
 use crate::keys::canonical;
 
@@ -23,7 +23,7 @@ pub const ASCENDING: SortOptions = SortOptions { descending: false, nulls_first:
 pub(super) struct KeyEncoder {
     columns: Vec<usize>,
     /// `None` where a column's own bytes will do.
-    converter: Option<RowConverter>,
+    parts: Option<Vec<Part>>,
 }
 
 impl KeyEncoder {
@@ -33,17 +33,15 @@ impl KeyEncoder {
             let plain = matches!(field.data_type(), DataType::Utf8View | DataType::BinaryView | DataType::UInt64);
             plain && !field.is_nullable() && !options.descending
         });
-        let field = |&(column, options): &SortKey| {
-            SortField::new_with_options(schema.field(column).data_type().clone(), options)
-        };
-        let converter = if is_own_key { None } else { Some(RowConverter::new(keys.iter().map(field).collect())?) };
-        Ok(Arc::new(KeyEncoder { columns: keys.iter().map(|(column, _)| *column).collect(), converter }))
+        let part = |&(column, options): &SortKey| Part::new(schema.field(column), options);
+        let parts = if is_own_key { None } else { Some(keys.iter().map(part).collect::<Result<_>>()?) };
+        Ok(Arc::new(KeyEncoder { columns: keys.iter().map(|(column, _)| *column).collect(), parts }))
     }
 
     pub fn encode(&self, batch: RecordBatch) -> Result<Keyed> {
         let columns = self.columns.iter().map(|&column| canonical(batch.column(column))).collect::<Result<Vec<_>>>()?;
-        let keys = match &self.converter {
-            Some(converter) => Keys::Rows(converter.convert_columns(&columns)?.try_into_binary()?),
+        let keys = match &self.parts {
+            Some(parts) => Keys::Rows(encode::keys(parts, &columns, batch.num_rows())?),
             None => match columns[0].as_primitive_opt::<UInt64Type>() {
                 Some(words) => Keys::Words(words.values().iter().map(|word| word.to_be_bytes()).collect()),
                 None => Keys::Bytes(as_bytes(&columns[0])),

@@ -154,7 +154,7 @@ impl KeyRange {
         }
         let schema = Arc::new(self.schema.project(&Vec::from_iter(0..columns))?);
         let mut sorted = Sorted::new(schema, sources.into_iter().map(|(block, _)| block).collect());
-        sorted.sort(entries);
+        sorted.sort(entries, &mut Vec::new());
         Ok(Merged { sorted, batch_rows: self.batch_rows })
     }
 }

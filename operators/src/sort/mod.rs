@@ -4,6 +4,7 @@
 //! every lane merges ranges of keys ([`MergeRanges`]), or whole parts ([`ReduceParts`]).
 
 mod ahead;
+mod encode;
 mod entries;
 mod gather;
 mod keys;

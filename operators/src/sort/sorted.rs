@@ -25,10 +25,17 @@ impl Sorted {
     }
 
     /// Sorts these rows, which take the place of any earlier ones.
-    pub fn sort(&mut self, mut entries: Vec<Entry>) {
+    pub fn sort(&mut self, mut entries: Vec<Entry>, scratch: &mut Vec<Entry>) {
         let sources: Vec<&Keyed> = self.sources.iter().map(AsRef::as_ref).collect();
-        entries::sort(&mut entries, |entry| sources[entry.source as usize].key(entry.row as usize));
+        entries::sort(&mut entries, scratch, |entry| sources[entry.source as usize].key(entry.row as usize));
         (self.entries, self.given) = (entries, 0);
+    }
+
+    /// Forgets its rows, and gives the room that they took.
+    pub fn take_room(&mut self) -> Vec<Entry> {
+        self.entries.clear();
+        self.given = 0;
+        std::mem::take(&mut self.entries)
     }
 
     /// The next `rows` rows, or those that are left, and the first one's key.

@@ -20,6 +20,7 @@ use crate::spill::{Block, Spiller};
 /// Larger runs would sort more slowly, for little gain in the merge.
 const MAX_RUN_BYTES: usize = 64 << 20;
 /// The first runs are small enough to sort in cache, and later ones grow with the input, so that they stay few.
+/// Once they spill they are as large as they can be, which leaves the fewest to merge.
 const FIRST_RUN_BYTES: usize = 8 << 20;
 const RUNS_PER_DOUBLING: usize = 16;
 /// With a limit, early runs set a cut-off that spares the sorting of most later rows.
@@ -39,12 +40,15 @@ pub struct Sorter {
     buffer: Vec<Arc<Keyed>>,
     /// The buffered rows, by part.
     entries: Vec<Vec<Entry>>,
+    /// Kept from run to run, as the entries of a sole part are: made anew, such large blocks leave holes in the heap.
+    scratch: Vec<Entry>,
     /// What the buffer holds in all, and what its rows and keys would take once copied.
     buffer_bytes: usize,
     payload_bytes: usize,
     buffer_rows: usize,
     sealed_bytes: usize,
     kept_bytes: usize,
+    has_spilled: bool,
     runs: BTreeMap<usize, Vec<Run>>,
     /// No row past this key can be within the limit.
     cutoff: Option<Arc<Cutoff>>,
@@ -61,11 +65,13 @@ impl Sorter {
             context: context.clone(),
             spiller: Spiller::new(context),
             buffer: Vec::new(),
+            scratch: Vec::new(),
             buffer_bytes: 0,
             payload_bytes: 0,
             buffer_rows: 0,
             sealed_bytes: 0,
             kept_bytes: 0,
+            has_spilled: false,
             runs: BTreeMap::new(),
             cutoff: None,
         })
@@ -127,7 +133,8 @@ impl Sorter {
     }
 
     fn run_bytes(&self) -> usize {
-        (self.sealed_bytes / RUNS_PER_DOUBLING).max(FIRST_RUN_BYTES).min(self.largest_run_bytes())
+        let grown = if self.has_spilled { usize::MAX } else { self.sealed_bytes / RUNS_PER_DOUBLING };
+        grown.max(FIRST_RUN_BYTES).min(self.largest_run_bytes())
     }
 
     fn largest_run_bytes(&self) -> usize {
@@ -138,22 +145,27 @@ impl Sorter {
         (self.plan.schema.fields().len() * BLOCK_BYTES_PER_COLUMN).max(MIN_BLOCK_BYTES).min(self.share.bytes() / 64)
     }
 
-    /// Makes runs of the buffer. They stay in memory if that leaves `spare` bytes.
+    /// Makes runs of the buffer. They stay in memory if that leaves `spare` bytes, and none has spilled yet.
     fn seal(&mut self, spare: usize) -> Result<()> {
         let (bytes, rows) = (std::mem::take(&mut self.payload_bytes), std::mem::take(&mut self.buffer_rows));
         self.sealed_bytes += bytes;
         let row_bytes = bytes.div_ceil(rows.max(1));
         let copied = row_bytes * rows.min(self.plan.limit.unwrap_or(rows));
-        let keep = self.kept_bytes + copied + std::mem::take(&mut self.buffer_bytes).max(spare) <= self.share.bytes();
+        let needed = self.kept_bytes + copied + std::mem::take(&mut self.buffer_bytes).max(spare);
+        self.has_spilled |= needed > self.share.bytes();
+        let keep = !self.has_spilled;
         let mut sorted = Sorted::new(self.plan.schema.clone(), std::mem::take(&mut self.buffer));
         for part in 0..self.plan.parts {
             if !self.entries[part].is_empty() {
-                sorted.sort(std::mem::take(&mut self.entries[part]));
+                sorted.sort(std::mem::take(&mut self.entries[part]), &mut self.scratch);
                 let mut run = Run::default();
                 self.write(&mut sorted, &mut run, &mut self.plan.trim(), row_bytes, keep)?;
                 self.kept_bytes += if keep { run.bytes } else { 0 };
                 self.runs.entry(part).or_default().push(run);
             }
+        }
+        if let [entries] = &mut self.entries[..] {
+            *entries = sorted.take_room();
         }
         let held = |runs: &Vec<Run>| runs.iter().map(|run| run.rows).sum::<usize>();
         if self.plan.limit.is_some_and(|limit| self.runs.get(&0).map_or(0, held).saturating_sub(limit) > surplus(limit))
@@ -221,6 +233,7 @@ impl Sorter {
     /// in as many passes as it takes, until those of `sorters` such sorters fit in one share together.
     pub(super) fn take_runs(&mut self, sorters: usize) -> Result<BTreeMap<usize, Vec<Run>>> {
         self.seal(0)?;
+        (self.entries[0], self.scratch) = Default::default();
         self.spiller.start_new_file();
         let memory = self.share.bytes() / 4 * 3;
         let mut parts = std::mem::take(&mut self.runs);
@@ -242,6 +255,9 @@ impl Sorter {
         }
         self.spiller.start_new_file();
         (self.kept_bytes, self.cutoff) = (0, None);
+        if std::mem::take(&mut self.has_spilled) {
+            self.context.note_freed_memory();
+        }
         Ok(parts)
     }
 
@@ -270,4 +286,26 @@ fn staggered(rows: usize) -> usize {
     const GOLDEN_RATIO: u32 = 0x9e37_79b9;
     static FRACTION: AtomicU32 = AtomicU32::new(u32::MAX);
     1 + ((u64::from(FRACTION.fetch_add(GOLDEN_RATIO, Relaxed)) * rows as u64) >> 32) as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::{ArrayRef, UInt64Array};
+    use millrun_engine::Settings;
+
+    use super::*;
+    use crate::sort::ASCENDING;
+
+    #[test]
+    fn kept_runs_leave_room_for_the_largest_that_follows() {
+        let numbers: ArrayRef = Arc::new(UInt64Array::from_iter_values(0..8192));
+        let (batch, share) = (RecordBatch::try_from_iter([("n", numbers)]).unwrap(), Share::fixed(16 << 20));
+        let (plan, context) = (SortPlan::new(batch.schema(), vec![(0, ASCENDING)]), Context::new(&Settings::default()));
+        let mut sorter = Sorter::new(plan, share.clone(), &context.unwrap()).unwrap();
+        for _ in 0..80 {
+            sorter.push(batch.clone()).unwrap();
+            assert!(sorter.kept_bytes + sorter.buffer_bytes <= share.bytes());
+        }
+        assert!(sorter.has_spilled && sorter.kept_bytes > 0);
+    }
 }
