@@ -8,11 +8,11 @@ mod read;
 mod tests;
 mod write;
 
-pub use read::{RowGroupReader, SharedDictionaries};
+pub use read::{RowGroupReader, SharedDictionaries, Sizes};
 pub use write::{Purpose, RowGroupWriter};
 
 /// What went wrong in a file, before its name is added.
 pub type Outcome<T> = Result<T, millrun_engine::BoxError>;
 
-/// The rows that are skipped or encoded at a time.
+/// The rows that are encoded at a time.
 const SLICE_ROWS: usize = 8 << 10;

@@ -14,7 +14,7 @@ use parquet::basic::{Compression, Encoding};
 use parquet::file::properties::{WriterProperties, WriterVersion};
 use parquet::file::statistics::Statistics;
 
-use crate::{Outcome, Purpose, RowGroupReader, RowGroupWriter, SharedDictionaries};
+use crate::{Outcome, Purpose, RowGroupReader, RowGroupWriter, SharedDictionaries, Sizes};
 
 fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
     choices[random.usize(..choices.len())].clone()
@@ -46,7 +46,17 @@ fn random_batch(random: &mut Rng, rows: usize) -> RecordBatch {
 fn written_by_the_crate(batch: &RecordBatch, random: &mut Rng) -> Vec<u8> {
     let properties = WriterProperties::builder()
         .set_writer_version(pick(random, &[WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0]))
-        .set_compression(pick(random, &[Compression::UNCOMPRESSED, Compression::SNAPPY]))
+        .set_compression(pick(
+            random,
+            &[
+                Compression::UNCOMPRESSED,
+                Compression::SNAPPY,
+                Compression::SNAPPY,
+                Compression::GZIP(Default::default()),
+                Compression::ZSTD(Default::default()),
+            ],
+        ))
+        .set_write_page_header_statistics(random.bool())
         .set_encoding(Encoding::PLAIN)
         .set_dictionary_enabled(random.usize(..5) > 0)
         .set_dictionary_page_size_limit(pick(random, &[300, 1 << 20]))
@@ -73,7 +83,8 @@ fn footer(file: &Bytes, schema: SchemaRef) -> Outcome<ArrowReaderMetadata> {
 fn read_here(file: Bytes, like: &RecordBatch, skipped: usize, random: &mut Rng) -> Outcome<ArrayRef> {
     let (footer, rows) = (footer(&file, like.schema())?, skipped..like.num_rows());
     let mut pieces = Vec::new();
-    for batch in RowGroupReader::new(file, &footer, (0, rows), &[(0, random.bool())], random.usize(1..400))? {
+    let sizes = Sizes { whole_page: pick(random, &[0, 500, usize::MAX]), ..random.usize(1..400).into() };
+    for batch in RowGroupReader::new(file, &footer, (0, rows), &[(0, random.bool())], sizes)? {
         let piece = batch?.column(0).clone();
         piece.to_data().validate_full().unwrap();
         pieces.push(cast(&piece, like.column(0).data_type())?);
@@ -189,6 +200,26 @@ fn parts_that_share_dictionaries_give_their_own_rows() {
             assert_eq!(batch.columns(), whole.slice(start, 300).columns());
         }
     }
+}
+
+#[test]
+fn a_huge_page_is_read_in_pieces_if_it_can_be_and_else_refused_by_name() {
+    let texts = StringViewArray::from_iter_values((0..18).map(|row| row.to_string() + &"x".repeat(1 << 20)));
+    let batch = batch_of(Arc::new(texts));
+    let read = |encoding| {
+        let properties = WriterProperties::builder().set_dictionary_enabled(false).set_encoding(encoding);
+        let properties = properties.set_data_page_size_limit(usize::MAX).build();
+        let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), Some(properties)).unwrap();
+        writer.write(&batch).unwrap();
+        let (file, sizes) =
+            (Bytes::from(writer.into_inner().unwrap()), Sizes { batch_rows: 1, whole_page: 0, largest_page: 0 });
+        let footer = footer(&file, batch.schema()).unwrap();
+        RowGroupReader::new(file, &footer, (0, 17..18), &[(0, false)], sizes)?.next().unwrap()
+    };
+    let last = read(Encoding::PLAIN).unwrap();
+    assert!(last.columns() == batch.slice(17, 1).columns() && last.get_array_memory_size() < 2 << 20);
+    let error = read(Encoding::DELTA_LENGTH_BYTE_ARRAY).unwrap_err().to_string();
+    assert!(error.contains("a page of 19 MiB is too large for --memory"), "{error}");
 }
 
 #[test]

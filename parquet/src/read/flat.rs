@@ -1,6 +1,8 @@
 //! The pages of one flat column, stored plainly or with a dictionary.
 
+use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{ArrayRef, BooleanBufferBuilder, DictionaryArray, Int32Array};
 use arrow::buffer::{Buffer, NullBuffer};
@@ -13,9 +15,10 @@ use parquet::file::reader::ChunkReader;
 
 use super::dictionary::{Dictionary, Shared};
 use super::hybrid::Hybrid;
+use super::large::{self, LargePage, Stream};
 use super::values::{Numbers, Strings, Values};
-use super::{cut_off, miscounted, pages, snappy};
-use crate::{Outcome, SLICE_ROWS};
+use super::{Sizes, cut_off, miscounted, pages, snappy};
+use crate::Outcome;
 
 /// Values between nulls are moved a run at a time if the runs are this long on average.
 const SHORTEST_COPIED_RUN: usize = 16;
@@ -39,12 +42,13 @@ pub(super) fn open(
     chunk: &ColumnChunkMetaData,
     data_type: &DataType,
     is_key: bool,
+    sizes: Sizes,
 ) -> Outcome<Option<Box<dyn Column>>> {
     use DataType::*;
     if data_type.is_nested() || !has_usual_encodings(chunk) {
         return Ok(None);
     }
-    let pages = Pages::open(file, chunk)?;
+    let pages = Pages::open(file, chunk, sizes)?;
     let own = data_type.clone();
     Ok(Some(match (chunk.column_type(), data_type) {
         (Type::INT32, Int32 | UInt32 | Date32 | Time32(_)) | (Type::FLOAT, Float32) => {
@@ -84,16 +88,40 @@ fn has_usual_encodings(chunk: &ColumnChunkMetaData) -> bool {
 struct Pages {
     reader: Box<dyn PageReader>,
     nullable: bool,
+    batch_rows: usize,
     /// Whether the reader leaves the pages as they are stored, in Snappy.
     is_snappy: bool,
+    /// Opens the page that the reader has peeked at, if that is large. A small column has none.
+    open_large: Option<Box<dyn Fn() -> Outcome<Option<LargePage>> + Send>>,
 }
 
 impl Pages {
-    fn open(file: &(impl ChunkReader + Clone + 'static), chunk: &ColumnChunkMetaData) -> Outcome<Pages> {
+    fn open(file: &(impl ChunkReader + Clone + 'static), chunk: &ColumnChunkMetaData, sizes: Sizes) -> Outcome<Pages> {
         let is_snappy = chunk.compression() == Compression::SNAPPY;
         let stored = is_snappy.then(|| chunk.clone().into_builder().set_compression(Compression::UNCOMPRESSED).build());
-        let reader = pages::open(file, stored.transpose()?.as_ref().unwrap_or(chunk))?;
-        Ok(Pages { reader, nullable: chunk.column_descr().max_def_level() > 0, is_snappy })
+        let (reader, offset) = pages::open(file, stored.transpose()?.as_ref().unwrap_or(chunk), usize::MAX)?;
+        let open_large = (chunk.uncompressed_size() as usize > sizes.whole_page).then(|| {
+            let (file, chunk) = (file.clone(), chunk.clone());
+            Box::new(move || large::open(&file, &chunk, offset.load(Relaxed), sizes)) as _
+        });
+        Ok(Pages {
+            reader,
+            nullable: chunk.column_descr().max_def_level() > 0,
+            batch_rows: sizes.batch_rows.max(1),
+            is_snappy,
+            open_large,
+        })
+    }
+
+    /// Takes the next page, if it is too large to hold.
+    fn next_large(&mut self) -> Outcome<Option<LargePage>> {
+        let Some(open) = &self.open_large else { return Ok(None) };
+        self.reader.peek_next_page()?.ok_or_else(miscounted)?;
+        let page = open()?;
+        if page.is_some() {
+            self.reader.skip_next_page()?;
+        }
+        Ok(page)
     }
 
     fn unpacked(&self, data: Bytes) -> Outcome<Bytes> {
@@ -101,13 +129,14 @@ impl Pages {
         if !self.is_snappy || data.is_empty() {
             return Ok(data);
         }
-        Ok(snappy::decompress(&data).ok_or("a page is not valid Snappy")?.into())
+        Ok(snappy::decompress(&data).ok_or_else(snappy::invalid)?.into())
     }
 }
 
 /// What is left of a page's values.
 enum Stored {
     Plain(Bytes),
+    Large(Stream),
     Codes(Hybrid),
 }
 
@@ -152,6 +181,11 @@ impl<V: Values> Flat<V> {
     }
 
     fn load_page(&mut self) -> Outcome<()> {
+        if let Some(LargePage { rows, levels, values }) = self.pages.next_large()? {
+            (self.rows_left, self.levels, self.stored) =
+                (rows as usize, Hybrid::new(levels, 1)?, Stored::Large(values));
+            return Ok(());
+        }
         let unlisted = || "a page has an encoding that the footer does not list".into();
         let split = |data: &mut Bytes, length: u32| match length as usize {
             length if length <= data.len() => Ok(data.split_to(length)),
@@ -226,7 +260,8 @@ impl<V: Values> Flat<V> {
                 None => self.load_page()?,
             }
         }
-        (0..rows).step_by(SLICE_ROWS).try_for_each(|start| self.read(SLICE_ROWS.min(rows - start)).map(drop))
+        let step = self.pages.batch_rows;
+        (0..rows).step_by(step).try_for_each(|start| self.read(step.min(rows - start)).map(drop))
     }
 
     /// Reads which of the next `rows` rows have a value, and says how many do.
@@ -277,11 +312,18 @@ impl<V: Values> Column for Flat<V> {
             let taken = self.rows_left.min(rows - valid.len());
             self.rows_left -= taken;
             let count = self.read_levels(taken, &mut valid)?;
-            if matches!(self.stored, Stored::Plain(_)) {
+            if !matches!(self.stored, Stored::Codes(_)) {
                 self.look_up(&mut items)?;
             }
             match &mut self.stored {
                 Stored::Plain(page) => self.values.read(page, count, &mut items)?,
+                Stored::Large(page) => {
+                    self.values.read(&mut self.values.fetch(page, count)?.into(), count, &mut items)?;
+                    if self.rows_left == 0 {
+                        // Checksums are compared at the end.
+                        io::copy(page.get_mut().get_mut(), &mut io::sink())?;
+                    }
+                }
                 Stored::Codes(codes) => codes.read(count, &mut self.codes)?,
             }
         }

@@ -2,7 +2,9 @@
 
 mod dictionary;
 mod flat;
+mod header;
 mod hybrid;
+mod large;
 mod pages;
 mod snappy;
 mod values;
@@ -20,6 +22,24 @@ use parquet::file::reader::ChunkReader;
 
 pub use self::dictionary::SharedDictionaries;
 use crate::Outcome;
+
+/// How much a [`RowGroupReader`] may hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// The rows of a batch.
+    pub batch_rows: usize,
+    /// A page of more bytes than this is unpacked a piece at a time, if it has the plain values of a flat column.
+    pub whole_page: usize,
+    /// Any other page of more bytes than this is refused.
+    pub largest_page: usize,
+}
+
+impl From<usize> for Sizes {
+    /// Batches of this many rows, from pages of any size.
+    fn from(batch_rows: usize) -> Sizes {
+        Sizes { batch_rows, whole_page: usize::MAX, largest_page: usize::MAX }
+    }
+}
 
 /// Gives some rows of one row group, in batches whose columns may all be null.
 pub struct RowGroupReader {
@@ -45,14 +65,15 @@ impl RowGroupReader {
         footer: &ArrowReaderMetadata,
         (index, rows): (usize, Range<usize>),
         columns: &[(usize, bool)],
-        batch_rows: usize,
+        sizes: impl Into<Sizes>,
     ) -> Outcome<RowGroupReader> {
+        let sizes @ Sizes { batch_rows, largest_page, .. } = sizes.into();
         let (group, stored) = (footer.metadata().row_group(index), footer.parquet_schema());
         let (mut decoders, mut others, mut leaves) = (Vec::new(), Vec::new(), 0..stored.num_columns());
         for &(column, is_key) in columns {
             let field = footer.schema().field(column);
             let leaf = leaves.find(|&leaf| stored.get_column_root_idx(leaf) == column);
-            let open = |leaf| flat::open(&file, group.column(leaf), field.data_type(), is_key);
+            let open = |leaf| flat::open(&file, group.column(leaf), field.data_type(), is_key, sizes);
             let mut flat = leaf.map(open).transpose()?.flatten();
             match &mut flat {
                 Some(flat) => flat.skip(rows.start),
@@ -66,7 +87,7 @@ impl RowGroupReader {
             let is_part = rows.len() as i64 != group.num_rows();
             let selection =
                 is_part.then(|| RowSelection::from_consecutive_ranges([rows.clone()].into_iter(), rows.end));
-            let pages = pages::Group { file: &file, footer: footer.metadata(), index };
+            let pages = pages::Group { file: &file, footer: footer.metadata(), index, largest_page };
             ParquetRecordBatchReader::try_new_with_row_groups(&levels, &pages, batch_rows, selection)
         });
         let (others, rows_left) = (others.transpose()?, rows.len());

@@ -2,6 +2,7 @@
 
 use std::io::{self, Cursor, Read};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::{Buf, Bytes};
 use parquet::arrow::arrow_reader::RowGroups;
@@ -19,15 +20,30 @@ const HARMLESS_BYTES: u64 = 16 << 20;
 const NEXT_I32: u8 = 0x15;
 const HEADER_START_BYTES: usize = 8;
 
+/// The pages of `chunk`, which may have `largest_page` bytes, and where the header that was last read starts.
 pub(super) fn open(
     file: &(impl ChunkReader + Clone + 'static),
     chunk: &ColumnChunkMetaData,
-) -> Result<Box<dyn PageReader>> {
+    largest_page: usize,
+) -> Result<(Box<dyn PageReader>, Arc<AtomicU64>)> {
     let (values, column) = (usize::try_from(chunk.num_values())?, chunk.column_descr());
     let most_bytes = u64::try_from(chunk.uncompressed_size()).unwrap_or(0).max(HARMLESS_BYTES);
-    let pages = SerializedPageReader::new(Arc::new(Headers { file: file.clone(), most_bytes }), chunk, values, None)?;
+    let watch = Watch { most_bytes, largest_page, offset: Arc::default() };
+    let offset = watch.offset.clone();
+    let pages = SerializedPageReader::new(Arc::new(Headers { file: file.clone(), watch }), chunk, values, None)?;
     let levels = [column.max_rep_level(), column.max_def_level()];
-    Ok(Box::new(Checked { pages, values, levels }))
+    Ok((Box::new(Checked { pages, values, levels }), offset))
+}
+
+/// Refuses a page of `size` bytes that must be held whole, if it is over `largest`.
+pub(super) fn check_fits(size: u64, largest: usize) -> io::Result<()> {
+    if size <= HARMLESS_BYTES.max(largest as u64) {
+        return Ok(());
+    }
+    Err(io::Error::other(format!(
+        "a page of {} MiB is too large for --memory; raise that, or write the file with smaller row groups",
+        size.div_ceil(1 << 20)
+    )))
 }
 
 fn overstated(what: &str) -> ParquetError {
@@ -43,7 +59,16 @@ fn varint(bytes: &mut &[u8]) -> Option<u64> {
 /// A file from which only the headers of pages are read as streams.
 struct Headers<F> {
     file: F,
+    watch: Watch,
+}
+
+#[derive(Clone)]
+struct Watch {
+    /// What a page can claim, by the footer, and what memory has room for.
     most_bytes: u64,
+    largest_page: usize,
+    /// Where the header that was last read starts.
+    offset: Arc<AtomicU64>,
 }
 
 impl<F: ChunkReader> Length for Headers<F> {
@@ -56,7 +81,7 @@ impl<F: ChunkReader> ChunkReader for Headers<F> {
     type T = Header<F::T>;
 
     fn get_read(&self, offset: u64) -> Result<Self::T> {
-        Ok(Header { start: None, rest: self.file.get_read(offset)?, most_bytes: self.most_bytes })
+        Ok(Header { start: None, rest: self.file.get_read(offset)?, offset, watch: self.watch.clone() })
     }
 
     fn get_bytes(&self, offset: u64, length: usize) -> Result<Bytes> {
@@ -68,7 +93,8 @@ impl<F: ChunkReader> ChunkReader for Headers<F> {
 struct Header<R> {
     start: Option<Cursor<[u8; HEADER_START_BYTES]>>,
     rest: R,
-    most_bytes: u64,
+    offset: u64,
+    watch: Watch,
 }
 
 impl<R: Read> Read for Header<R> {
@@ -78,10 +104,11 @@ impl<R: Read> Read for Header<R> {
             none => {
                 let mut start = [0; HEADER_START_BYTES];
                 self.rest.read_exact(&mut start)?;
-                if let [NEXT_I32, _, NEXT_I32, size @ ..] = &start
-                    && varint(&mut &size[..]).is_none_or(|size| size / 2 > self.most_bytes)
-                {
-                    return Err(io::Error::other(overstated("bytes")));
+                self.watch.offset.store(self.offset, Relaxed);
+                if let [NEXT_I32, _, NEXT_I32, size @ ..] = &start {
+                    let size =
+                        varint(&mut &size[..]).map(|size| size / 2).filter(|&size| size <= self.watch.most_bytes);
+                    check_fits(size.ok_or_else(|| io::Error::other(overstated("bytes")))?, self.watch.largest_page)?;
                 }
                 none.insert(Cursor::new(start))
             }
@@ -204,6 +231,7 @@ pub(super) struct Group<'a, F> {
     pub file: &'a F,
     pub footer: &'a ParquetMetaData,
     pub index: usize,
+    pub largest_page: usize,
 }
 
 impl<F: ChunkReader + Clone + 'static> RowGroups for Group<'_, F> {
@@ -212,7 +240,8 @@ impl<F: ChunkReader + Clone + 'static> RowGroups for Group<'_, F> {
     }
 
     fn column_chunks(&self, leaf: usize) -> Result<Box<dyn PageIterator>> {
-        Ok(Box::new(OneChunk(Some(open(self.file, self.footer.row_group(self.index).column(leaf))?))))
+        let (pages, _) = open(self.file, self.footer.row_group(self.index).column(leaf), self.largest_page)?;
+        Ok(Box::new(OneChunk(Some(pages))))
     }
 
     fn row_groups(&self) -> Box<dyn Iterator<Item = &RowGroupMetaData> + '_> {

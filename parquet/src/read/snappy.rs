@@ -3,6 +3,7 @@
 //! Pages of text are mostly short literals and short copies in no regular order, on which the `snap` crate mispredicts.
 
 use std::hint::select_unpredictable;
+use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::ptr::copy;
 
@@ -48,27 +49,102 @@ pub(super) fn decompress(input: &[u8]) -> Option<Vec<u8>> {
     let (length, mut input) = super::varint(input)?;
     let length = usize::try_from(length).ok().filter(|length| length / MAX_EXPANSION <= input.len())?;
     let mut out = Vec::with_capacity(length);
-    let (mut patience, has_long_copies) = (PATIENCE, length / 3 > input.len());
+    let mut pace = Pace::new(length, input.len());
     while !input.is_empty() {
-        let counted = counting_numbers(input, &mut out, length);
-        input = &input[counted..];
-        patience = if counted > LONGEST { PATIENCE } else { patience.saturating_sub(1) };
-        if patience == 0 {
-            input = vectorized(
-                #[inline(always)]
-                || {
-                    if has_long_copies {
-                        span::<32>(input, &mut out, length)
-                    } else {
-                        span::<16>(input, &mut out, length)
-                    }
-                },
-            )?;
-        } else {
-            input = any_element(input, &mut out, length)?;
-        }
+        input = pace.step(input, &mut out, length)?;
     }
     (out.len() == length).then_some(out)
+}
+
+/// Picks the loop that suits the elements.
+struct Pace {
+    patience: u8,
+    has_long_copies: bool,
+}
+
+impl Pace {
+    fn new(unpacked: usize, packed: usize) -> Pace {
+        Pace { patience: PATIENCE, has_long_copies: unpacked / 3 > packed }
+    }
+
+    /// Decodes elements that start within two [`SPAN`]s, which may fill `out` up to `limit`, and gives the rest.
+    #[inline(always)]
+    fn step<'a>(&mut self, input: &'a [u8], out: &mut Vec<u8>, limit: usize) -> Option<&'a [u8]> {
+        let counted = counting_numbers(&input[..input.len().min(SPAN)], out, limit);
+        let (input, has_long_copies) = (&input[counted..], self.has_long_copies);
+        self.patience = if counted > LONGEST { PATIENCE } else { self.patience.saturating_sub(1) };
+        if self.patience > 0 {
+            return any_element(input, out, limit);
+        }
+        vectorized(
+            #[inline(always)]
+            || if has_long_copies { span::<32>(input, out, limit) } else { span::<16>(input, out, limit) },
+        )
+    }
+}
+
+/// The usual encoders pack blocks of this size apart, so no copy reaches further and no literal is longer.
+const BLOCK: usize = 64 << 10;
+
+/// Decodes a piece at a time, and holds only what such copies can reach. Any other input is decoded again, whole.
+pub(super) struct Decoder<R> {
+    start: R,
+    rest: R,
+    input: Vec<u8>,
+    pace: Pace,
+    length: usize,
+    /// The output but for the first `dropped` bytes, of which `given` have been read.
+    out: Vec<u8>,
+    dropped: usize,
+    given: usize,
+}
+
+impl<R: Read + Clone> Decoder<R> {
+    pub fn new(start: R) -> io::Result<Self> {
+        let (mut rest, mut input) = (start.clone(), Vec::new());
+        rest.by_ref().take(BLOCK as u64).read_to_end(&mut input)?;
+        let (length, elements) = super::varint(&input).ok_or_else(invalid)?;
+        let (length, input) = (usize::try_from(length).map_err(|_| invalid())?, elements.to_vec());
+        Ok(Decoder { start, rest, input, pace: Pace::new(length, 0), length, out: Vec::new(), dropped: 0, given: 0 })
+    }
+
+    fn refill(&mut self) -> io::Result<()> {
+        const INPUT: usize = 4 * BLOCK;
+        const STEP: usize = BLOCK + 3 * SPAN;
+        let old = self.out.len().saturating_sub(BLOCK);
+        self.out.drain(..old);
+        self.out.reserve(4 * BLOCK);
+        (self.dropped, self.given) = (self.dropped + old, self.given - old);
+        self.rest.by_ref().take((INPUT - self.input.len()) as u64).read_to_end(&mut self.input)?;
+        let (mut input, margin) = (Some(&self.input[..]), if self.input.len() < INPUT { 0 } else { STEP });
+        while let Some(elements) = input.filter(|input| input.len() > margin && self.out.len() < 4 * BLOCK) {
+            input = self.pace.step(elements, &mut self.out, self.length - self.dropped);
+        }
+        match input.map(<[u8]>::len).filter(|_| (self.given + 1..=self.length - self.dropped).contains(&self.out.len()))
+        {
+            Some(left) => drop(self.input.drain(..self.input.len() - left)),
+            None => {
+                self.input.clear();
+                self.start.read_to_end(&mut self.input)?;
+                self.out = decompress(&std::mem::take(&mut self.input)).ok_or_else(invalid)?;
+                self.given += std::mem::take(&mut self.dropped);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<R: Read + Clone> Read for Decoder<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.given == self.out.len() && self.dropped + self.given < self.length {
+            self.refill()?;
+        }
+        (&self.out[self.given..]).read(buffer).inspect(|count| self.given += count)
+    }
+}
+
+pub(super) fn invalid() -> io::Error {
+    io::Error::other("a page is not valid Snappy")
 }
 
 /// Decodes 8-byte numbers that differ from the one before in their low byte alone, as ids do, and says how many bytes
@@ -183,6 +259,30 @@ mod tests {
                 assert_eq!(decompress(&page), snap::raw::Decoder::new().decompress_vec(&page).ok());
             }
         }
+    }
+
+    #[test]
+    fn a_piece_at_a_time_gives_the_same_bytes_in_little_memory() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let mut bytes = Vec::from_iter((0..60).flat_map(|_| sample(&mut random)));
+        bytes.extend((0..3 * BLOCK).map(|_| random.u8(..)).chain((0..99_000_u64).flat_map(u64::to_le_bytes)));
+        bytes.resize(bytes.len() + 30 * BLOCK, 7);
+        let read = |page: &[u8]| {
+            let (mut decoder, mut out) = (Decoder::new(page)?, Vec::new());
+            decoder.read_to_end(&mut out).map(|_| (out, decoder.out.capacity()))
+        };
+        let page = snap::raw::Encoder::new().compress_vec(&bytes).unwrap();
+        let (out, held) = read(&page).unwrap();
+        assert!(out == bytes && held < 12 * BLOCK);
+        assert!(read(&page[..page.len() - 3]).is_err());
+
+        // A last copy, of the first four bytes, reaches beyond what is held.
+        let mut far = Vec::new();
+        crate::write::put_varint(bytes.len() + 4, &mut far);
+        far.extend(
+            [super::super::varint(&page).unwrap().1, &[3 << 2 | 3], &(bytes.len() as u32).to_le_bytes()].concat(),
+        );
+        assert!(read(&far).unwrap().0 == [&bytes, &bytes[..4]].concat());
     }
 
     #[test]

@@ -9,6 +9,7 @@ use bytes::{Buf, Bytes};
 use millrun_engine::INLINE;
 
 use super::cut_off;
+use super::large::{self, Stream};
 use crate::Outcome;
 
 /// The values of one type.
@@ -20,6 +21,9 @@ pub(super) trait Values: Send + 'static {
 
     /// Moves `count` values from the front of `page` to `out`.
     fn read(&mut self, page: &mut Bytes, count: usize, out: &mut Vec<Self::Item>) -> Outcome<()>;
+
+    /// The bytes of the next `count` values of a large `page`.
+    fn fetch(&self, page: &mut Stream, count: usize) -> Outcome<Vec<u8>>;
 
     /// Says that the items so far are the dictionary's, and so may come again in every array.
     fn keep(&mut self) {}
@@ -39,6 +43,11 @@ impl<T: ArrowNativeType, F: Fn([u8; N]) -> T + Send + 'static, const N: usize> V
         out.extend(page.as_chunks().0.get(..count).ok_or_else(cut_off)?.iter().map(|&bytes| self.1(bytes)));
         page.advance(count * N);
         Ok(())
+    }
+
+    fn fetch(&self, page: &mut Stream, count: usize) -> Outcome<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(count * N);
+        large::append(page, count * N, &mut bytes).map(|()| bytes)
     }
 
     fn array(&mut self, items: Vec<T>, nulls: Option<NullBuffer>) -> Outcome<ArrayRef> {
@@ -91,6 +100,18 @@ impl Values for Strings {
         }
         page.advance(at);
         Ok(())
+    }
+
+    fn fetch(&self, page: &mut Stream, count: usize) -> Outcome<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for _ in 0..count {
+            let length = large::length(page)?;
+            bytes.extend_from_slice(&length.to_le_bytes());
+            large::append(page, length as usize, &mut bytes)?;
+        }
+        // A batch's memory is counted by the length of such a buffer.
+        bytes.shrink_to_fit();
+        Ok(bytes)
     }
 
     fn keep(&mut self) {

@@ -12,7 +12,7 @@ use millrun::arrow::datatypes::{Int32Type, TimeUnit};
 use millrun::arrow::ipc::CompressionType;
 use millrun::arrow::ipc::writer::{FileWriter, IpcWriteOptions, StreamWriter};
 use millrun::{BoxError, Error, Input, Output, Packet, Pipeline, Result, Sink};
-use millrun_parquet::RowGroupReader;
+use millrun_parquet::{RowGroupReader, Sizes};
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::basic::{Compression, Encoding};
@@ -112,8 +112,13 @@ fn damaged_arrow_is_read_or_refused() {
 
 fn read_pages(file: bytes::Bytes, skipped: usize) -> Result<(), BoxError> {
     let footer = ArrowReaderMetadata::load(&file, ArrowReaderOptions::new())?;
-    let reader =
-        RowGroupReader::new(file, &footer, (0, skipped..ROWS as usize), &[(0, skipped.is_multiple_of(2))], 16)?;
+    let reader = RowGroupReader::new(
+        file,
+        &footer,
+        (0, skipped..ROWS as usize),
+        &[(0, skipped.is_multiple_of(2))],
+        Sizes { whole_page: if skipped.is_multiple_of(3) { 0 } else { usize::MAX }, ..16.into() },
+    )?;
     reader.collect::<Result<Vec<_>, _>>()?.iter().for_each(validate);
     Ok(())
 }

@@ -166,7 +166,11 @@ fn split(entry: Arc<Entry>, portion: Portion, columns: usize, rows: Counter) -> 
 /// Names the file in an error. The decoders also panic on some kinds of damage.
 fn guard<T>(entry: &Entry, decode: impl FnOnce() -> Decoded<T>) -> Result<T> {
     let decoded = expecting_panics(decode).unwrap_or_else(|| Err("the file is damaged".into()));
-    decoded.map_err(|cause| Error::Data(format!("{} can't be read as {}: {cause}", entry.name, entry.format.name())))
+    decoded.map_err(|cause| {
+        let (text, wrappers) = (cause.to_string(), ["Parquet argument error: ", "Parquet error: ", "External: "]);
+        let cause = wrappers.iter().fold(text.as_str(), |text, wrapper| text.trim_start_matches(wrapper));
+        Error::Data(format!("{} can't be read as {}: {cause}", entry.name, entry.format.name()))
+    })
 }
 
 /// A name such as `a.parquet.gz` often tells only how the pages within are compressed.

@@ -8,7 +8,7 @@ use arrow::array::AsArray;
 use arrow::datatypes::{DataType, Fields, IntervalUnit, IntervalYearMonthType, Schema, TimeUnit};
 use bytes::Bytes;
 use millrun_engine::{Sieve, TEXT};
-use millrun_parquet::{RowGroupReader, SharedDictionaries};
+use millrun_parquet::{RowGroupReader, SharedDictionaries, Sizes};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
@@ -29,6 +29,11 @@ const LEAST_LANE_BYTES: usize = 4 << 20;
 
 /// With this many portions each, the lanes finish at about the same time.
 const PORTIONS_PER_LANE: usize = 4;
+
+/// Most writers end a page soon after 1 MiB. To read such a page in pieces would save little.
+const USUAL_PAGE_BYTES: usize = 3 << 19;
+/// Beyond this, pieces that stay in the cache are the quicker way too.
+const HUGE_PAGE_BYTES: usize = 16 << 20;
 
 /// Most page headers fit in this.
 const HEADER_BUFFER_BYTES: usize = 1 << 10;
@@ -195,7 +200,13 @@ impl Reader {
         if columns.iter().any(|&(column, _)| self.footer.schema().field(column).data_type().is_decimal()) {
             batch_rows = batch_rows.min(DECIMAL_BATCH_ROWS);
         }
-        let mut reader = RowGroupReader::new(self.file_for(group), &self.footer, (index, rows), columns, batch_rows)?;
+        let (memory, open_pages) = (self.request.context.memory(), self.request.context.lanes() * columns.len().max(1));
+        let sizes = Sizes {
+            batch_rows,
+            whole_page: (memory / 16 / open_pages).clamp(USUAL_PAGE_BYTES, HUGE_PAGE_BYTES),
+            largest_page: memory / 2,
+        };
+        let mut reader = RowGroupReader::new(self.file_for(group), &self.footer, (index, rows), columns, sizes)?;
         if let Some((dictionaries, part)) = &shared {
             reader = reader.sharing(dictionaries, *part, self.request.lanes);
         }
