@@ -8,8 +8,8 @@ mod read;
 mod tests;
 mod write;
 
-pub use read::{RowGroupReader, SharedDictionaries, Sizes};
-pub use write::{Purpose, RowGroupWriter};
+pub use read::{RowGroupReader, SharedDictionaries, Sizes, held_bytes};
+pub use write::{Purpose, RowGroupWriter, put_varint};
 
 /// What went wrong in a file, before its name is added.
 pub type Outcome<T> = Result<T, millrun_engine::BoxError>;

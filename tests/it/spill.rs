@@ -2,7 +2,12 @@
 //!
 //! Rows are wide, so that a few of them fill the least memory that a job can have.
 
+use std::sync::Arc;
+
+use millrun::arrow::array::{ArrayRef, ListArray, RecordBatch, StringArray};
+use millrun::arrow::datatypes::Int32Type;
 use millrun::{Input, Pipeline, Records, counter};
+use parquet::arrow::ArrowWriter;
 
 use crate::common::Scratch;
 
@@ -90,6 +95,23 @@ fn one_key_with_more_values_than_memory_streams_through_its_reducer_in_order() {
     let result = in_order.to_vec().memory(LEAST_MEMORY).run().unwrap();
     assert!(result.stats.get(counter::SPILLED_BYTES) > LEAST_MEMORY as u64 / 2);
     assert_eq!(result.rows, [("key".to_string(), true)]);
+}
+
+#[test]
+fn parquet_whose_pages_do_not_fit_together_is_read_a_column_at_a_time() {
+    let (rows, scratch) = (3000, Scratch::new(&[]));
+    let text = |column: usize| {
+        let value = |row: usize| (row % 7 != column).then(|| format!("{:0300}", row % (3 + 900 * column)));
+        (format!("t{column}"), Arc::new(StringArray::from_iter((0..rows).map(value))) as ArrayRef)
+    };
+    let lists =
+        ListArray::from_iter_primitive::<Int32Type, _, _>((0..rows).map(|row| Some(vec![Some(row as i32); row % 3])));
+    let batch = RecordBatch::try_from_iter((0..14).map(text).chain([("lists".into(), Arc::new(lists) as _)])).unwrap();
+    let file = std::fs::File::create(scratch.path("t.parquet")).unwrap();
+    let mut writer = ArrowWriter::try_new(file, batch.schema(), None).unwrap();
+    writer.write(&batch).and_then(|()| writer.close()).unwrap();
+    scratch.ok("mkdir spill");
+    check_independent_of_memory(&scratch, "map t.parquet");
 }
 
 #[test]

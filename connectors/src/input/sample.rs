@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use arrow::datatypes::Fields;
 use millrun_engine::{Context, Counter, Demand, Error, IoContext, Misfit, Result};
+use parking_lot::Mutex;
 
 use super::columnar::Columnar;
 use super::entry::Entry;
@@ -72,9 +74,10 @@ impl Sampler<'_> {
         };
         let shares: Vec<usize> = entries.iter().map(share).collect();
         let next = AtomicUsize::new(0);
+        let last_columns = Mutex::default();
         let work = || {
             let indexes = iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&index| index < entries.len());
-            indexes.map(|index| (index, self.sample(entries[index], shares[index]))).collect::<Vec<_>>()
+            indexes.map(|index| (index, self.sample(entries[index], shares[index], &last_columns))).collect::<Vec<_>>()
         };
         let mut samples = std::thread::scope(|scope| {
             let helpers = 1..self.context.lanes().min(entries.len() / FILES_PER_THREAD);
@@ -91,11 +94,18 @@ impl Sampler<'_> {
         Ok(samples.into_iter().map(|(_, sample)| sample).collect())
     }
 
-    fn sample(&self, (entry, known): (&Arc<Entry>, Option<&Content>), share: usize) -> Result<Sample> {
+    fn sample(
+        &self,
+        (entry, known): (&Arc<Entry>, Option<&Content>),
+        share: usize,
+        last_columns: &Mutex<Fields>,
+    ) -> Result<Sample> {
         self.context.check_cancelled()?;
         let content = match (known, entry.format) {
             (Some(known @ Content::Columns(_)), _) => known.clone(),
-            (_, Format::Parquet | Format::Arrow) => Content::Columns(Arc::new(Columnar::open(entry, self.context)?)),
+            (_, Format::Parquet | Format::Arrow) => {
+                Content::Columns(Arc::new(Columnar::open(entry, last_columns, self.context)?))
+            }
             (_, Format::Text) if !self.options.has_pattern() => Content::Lines,
             _ => return self.sample_text(entry, share),
         };

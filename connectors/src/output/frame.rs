@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use arrow::ipc::writer::{FileWriter, StreamWriter};
-use millrun_engine::{Error, Packet, Result};
+use millrun_engine::{Context, Error, Packet, Result};
 use parquet::file::metadata::FileMetaData;
 
 use super::columnar::stored_schema;
+use super::footers::{Footers, MAGIC, blank_footer};
 use super::lines;
-use super::parquet::{Footers, MAGIC, blank_footer};
 use crate::{Codec, Format, zlib};
 
 /// What an Arrow file's footer notes of each batch.
@@ -26,7 +26,7 @@ pub(super) enum Layout {
     },
     /// Lines in one zlib stream, after this piece.
     Zlib(Vec<u8>),
-    Parquet(Arc<FileMetaData>),
+    Parquet(Arc<FileMetaData>, Context),
     Arrow {
         schema: SchemaRef,
         stream: bool,
@@ -44,8 +44,8 @@ impl Layout {
         Ok(Layout::Lines { header, empty, packed: codec.is_some() })
     }
 
-    pub fn parquet(schema: &Schema) -> Result<Layout> {
-        Ok(Layout::Parquet(Arc::new(blank_footer(schema)?)))
+    pub fn parquet(schema: &Schema, context: &Context) -> Result<Layout> {
+        Ok(Layout::Parquet(Arc::new(blank_footer(schema)?), context.clone()))
     }
 
     pub fn arrow(schema: &Schema, stream: bool) -> Result<Layout> {
@@ -70,7 +70,9 @@ impl Layout {
                 let mut stream = zlib::Stream::begin(to)?;
                 stream.append(header, to).map(|()| Frame::Zlib(stream))
             }
-            Layout::Parquet(blank) => to.write_all(MAGIC).map(|()| Frame::Parquet(Footers::new(blank.clone()))),
+            Layout::Parquet(blank, context) => {
+                to.write_all(MAGIC).map(|()| Frame::Parquet(Box::new(Footers::new(blank.clone(), context))))
+            }
             Layout::Arrow { schema, stream } => {
                 let schema = first.map_or(schema, |first| first.batch.schema_ref());
                 let frame = if *stream {
@@ -88,7 +90,7 @@ impl Layout {
 pub(super) enum Frame {
     Lines,
     Zlib(zlib::Stream),
-    Parquet(Footers),
+    Parquet(Box<Footers>),
     ArrowFile(Box<FileWriter<Vec<u8>>>),
     ArrowStream(Box<StreamWriter<Vec<u8>>>),
 }

@@ -7,6 +7,7 @@ mod cells;
 mod columnar;
 mod encode;
 mod folder;
+mod footers;
 mod frame;
 mod handover;
 #[cfg(feature = "kafka")]

@@ -63,7 +63,7 @@ impl Output {
         let (keys, schema) = partition::split_schema(&visible, &self.partition_by)?;
         let rolls = results.stream && matches!(target, Target::Folder(_));
         let layout = match format {
-            Format::Parquet => Layout::parquet(&schema)?,
+            Format::Parquet => Layout::parquet(&schema, graph.context())?,
             // Only the stream format can be read before its end.
             Format::Arrow => Layout::arrow(&schema, self.names_arrow_stream() || results.stream && !rolls)?,
             _ => Layout::lines(&schema, format, codec)?,

@@ -204,7 +204,7 @@ impl Sorter {
             let bytes = (rows * row_bytes).max(data_bytes(&batch));
             run.rows += rows;
             run.bytes += bytes;
-            run.largest_block = run.largest_block.max(bytes);
+            run.largest_block = run.largest_block.max(bytes + batch.num_columns() * BYTES_PER_ARRAY);
             run.blocks.push_back(if keep {
                 Block::kept(first_key, batch)
             } else {

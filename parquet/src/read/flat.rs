@@ -320,7 +320,7 @@ impl<V: Values> Column for Flat<V> {
                 Stored::Large(page) => {
                     self.values.read(&mut self.values.fetch(page, count)?.into(), count, &mut items)?;
                     if self.rows_left == 0 {
-                        // Checksums are compared at the end.
+                        // A codec compares its own checksum at the end.
                         io::copy(page.get_mut().get_mut(), &mut io::sink())?;
                     }
                 }

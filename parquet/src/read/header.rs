@@ -12,6 +12,7 @@ pub(super) const CHECKSUM: Id = [0, 4];
 pub(super) const V1_ROWS: Id = [5, 1];
 pub(super) const V1_ENCODING: Id = [5, 2];
 pub(super) const V1_LEVEL_ENCODING: Id = [5, 3];
+pub(super) const DICTIONARY_ENTRIES: Id = [7, 1];
 pub(super) const V2_ROWS: Id = [8, 1];
 pub(super) const V2_ENCODING: Id = [8, 4];
 pub(super) const V2_DEFINITION_BYTES: Id = [8, 5];

@@ -23,6 +23,42 @@ pub(super) struct LargePage {
     pub values: Stream,
 }
 
+/// How a page of `chunk` is unpacked a piece at a time, if it is to be.
+fn piecewise<F: ChunkReader + Clone + 'static>(
+    header: &Header,
+    chunk: &ColumnChunkMetaData,
+    whole_page: usize,
+) -> Option<Unpack<F>> {
+    let (has, column) = (|id, encoding: Encoding| header.get(id) == Some(encoding as u32), chunk.column_descr());
+    let has_usual_levels = column.max_def_level() == 0 || has(header::V1_LEVEL_ENCODING, Encoding::RLE);
+    let is_plain =
+        has(header::V1_ENCODING, Encoding::PLAIN) && has_usual_levels || has(header::V2_ENCODING, Encoding::PLAIN);
+    let is_flat = column.max_rep_level() == 0 && column.path().parts().len() == 1;
+    let codec =
+        if header.get(header::V2_IS_COMPRESSED) == Some(0) { Compression::UNCOMPRESSED } else { chunk.compression() };
+    unpacker(codec).filter(|_| {
+        is_plain && is_flat && header.get(header::UNPACKED_BYTES).is_some_and(|size| size as usize > whole_page)
+    })
+}
+
+/// About what a reader of `chunk` holds, going by its first pages, with [`Sizes::whole_page`] as given.
+pub fn held_bytes<F: ChunkReader + Clone + 'static>(file: &F, chunk: &ColumnChunkMetaData, whole_page: usize) -> usize {
+    const USUAL_PAGE_BYTES: usize = 1 << 20;
+    let (mut offset, mut dictionary) = (chunk.byte_range().0, 0);
+    let usual = |dictionary| USUAL_PAGE_BYTES.min((chunk.uncompressed_size() as usize).saturating_sub(dictionary));
+    while let Some(header) = file.get_read(offset).ok().and_then(Header::read) {
+        let [size, stored] =
+            [header::UNPACKED_BYTES, header::STORED_BYTES].map(|id| header.get(id).unwrap_or(0) as usize);
+        if piecewise::<F>(&header, chunk, whole_page).is_some() {
+            break;
+        } else if header.get(header::DICTIONARY_ENTRIES).is_none() || dictionary > 0 {
+            return dictionary + size.max(usual(dictionary));
+        }
+        (offset, dictionary) = (offset + header.length + stored as u64, size.max(1));
+    }
+    dictionary + usual(dictionary)
+}
+
 /// The page whose header is at `offset`, unless it is to be read whole.
 pub(super) fn open(
     file: &(impl ChunkReader + Clone + 'static),
@@ -32,23 +68,21 @@ pub(super) fn open(
 ) -> Outcome<Option<LargePage>> {
     let Some(header) = Header::read(file.get_read(offset)?) else { return Ok(None) };
     let field = |id| header.get(id).ok_or("a page's header lacks a field");
-    let (size, has) =
-        (field(header::UNPACKED_BYTES)?, |id, encoding: Encoding| header.get(id) == Some(encoding as u32));
-    let is_nullable = chunk.column_descr().max_def_level() > 0;
-    let is_v1 =
-        has(header::V1_ENCODING, Encoding::PLAIN) && (!is_nullable || has(header::V1_LEVEL_ENCODING, Encoding::RLE));
-    let is_plain = is_v1 || has(header::V2_ENCODING, Encoding::PLAIN);
-    let is_packed = is_v1 || header.get(header::V2_IS_COMPRESSED) != Some(0);
-    let codec = if is_packed { chunk.compression() } else { Compression::UNCOMPRESSED };
-    let Some(unpack) = unpacker(codec).filter(|_| is_plain && size as usize > sizes.whole_page) else {
+    let (size, is_v1) = (field(header::UNPACKED_BYTES)?, header.get(header::V2_ENCODING).is_none());
+    let Some(unpack) = piecewise(&header, chunk, sizes.whole_page) else {
         pages::check_fits(size.into(), sizes.largest_page)?;
         return Ok(None);
     };
 
     let start = offset + header.length;
     let range = start..start + u64::from(field(header::STORED_BYTES)?);
-    let mut stored =
-        Stored { file: file.clone(), range, piece: Bytes::new(), sum: 0, expected: header.get(header::CHECKSUM) };
+    let mut stored = Stored { file: file.clone(), range, piece: Bytes::new() };
+    // A filter may leave the end unread, so the checksum can't wait for it.
+    if let Some(expected) = header.get(header::CHECKSUM)
+        && stored.clone().checksum()? != expected
+    {
+        return Err("a page does not match its checksum".into());
+    }
     let (mut levels, mut size) = (Vec::new(), u64::from(size));
     if !is_v1 {
         append(&mut stored, field(header::V2_REPETITION_BYTES)? as usize, &mut levels)?;
@@ -57,7 +91,7 @@ pub(super) fn open(
         size = size.saturating_sub((skipped + levels.len()) as u64);
     }
     let mut values = BufReader::with_capacity(PIECE_BYTES, unpack(stored)?.take(size));
-    if is_v1 && is_nullable {
+    if is_v1 && chunk.column_descr().max_def_level() > 0 {
         let length = length(&mut values)?;
         append(&mut values, length as usize, &mut levels)?;
     }
@@ -104,14 +138,22 @@ pub(super) fn append(stream: &mut impl BufRead, mut count: usize, out: &mut Vec<
     Ok(())
 }
 
-/// A page's bytes as they are in the file. Their checksum is compared when the last are fetched.
+/// A page's bytes as they are in the file.
 #[derive(Clone)]
 struct Stored<F> {
     file: F,
     range: Range<u64>,
     piece: Bytes,
-    sum: u32,
-    expected: Option<u32>,
+}
+
+impl<F: ChunkReader> Stored<F> {
+    fn checksum(mut self) -> io::Result<u32> {
+        let mut sum = crc32fast::Hasher::new();
+        while !self.fill_buf()?.is_empty() {
+            sum.update(&std::mem::take(&mut self.piece));
+        }
+        Ok(sum.finalize())
+    }
 }
 
 impl<F: ChunkReader> BufRead for Stored<F> {
@@ -120,14 +162,6 @@ impl<F: ChunkReader> BufRead for Stored<F> {
             let length = (self.range.end - self.range.start).min(PIECE_BYTES as u64);
             self.piece = self.file.get_bytes(self.range.start, length as usize)?;
             self.range.start += length;
-            if let Some(expected) = self.expected {
-                let mut sum = crc32fast::Hasher::new_with_initial(self.sum);
-                sum.update(&self.piece);
-                self.sum = sum.finalize();
-                if self.range.is_empty() && self.sum != expected {
-                    return Err(io::Error::other("a page does not match its checksum"));
-                }
-            }
         }
         Ok(&self.piece)
     }

@@ -21,6 +21,7 @@ use parquet::arrow::{ProjectionMask, parquet_to_arrow_field_levels};
 use parquet::file::reader::ChunkReader;
 
 pub use self::dictionary::SharedDictionaries;
+pub use self::large::held_bytes;
 use crate::Outcome;
 
 /// How much a [`RowGroupReader`] may hold.

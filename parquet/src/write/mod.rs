@@ -145,7 +145,7 @@ fn general(sample: &RecordBatch, purpose: Purpose, coded: &[bool]) -> Outcome<Ar
 }
 
 /// Appends `number`, seven bits to a byte.
-pub(crate) fn put_varint(mut number: usize, out: &mut Vec<u8>) {
+pub fn put_varint(mut number: usize, out: &mut Vec<u8>) {
     while number >= 0x80 {
         out.push(number as u8 | 0x80);
         number >>= 7;

@@ -2,6 +2,7 @@
 
 mod ipc;
 mod parquet;
+mod staged;
 #[cfg(test)]
 pub(super) mod tests;
 mod types;
@@ -10,9 +11,10 @@ use std::io::{Read, Write};
 use std::iter;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, Schema};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::datatypes::{DataType, Fields, Schema};
 use millrun_engine::{BoxError, Constraint, Context, Counter, Error, IoContext, Result, counter, expecting_panics};
+use parking_lot::Mutex;
 pub(super) use types::conform;
 pub use types::conform_batch;
 pub(super) use types::widen;
@@ -59,12 +61,45 @@ pub(super) struct Request {
 }
 
 impl Request {
+    fn batch_bytes(&self) -> usize {
+        let context = &self.context;
+        context.batch_bytes().unwrap_or(BATCH_BYTES.min(context.memory() / 64 / context.lanes()))
+    }
+
     /// How many rows of `row_bytes` make a batch.
     fn batch_rows(&self, row_bytes: usize) -> usize {
-        let context = &self.context;
-        let bytes = context.batch_bytes().unwrap_or(BATCH_BYTES.min(context.memory() / 64 / context.lanes()));
-        (bytes / row_bytes.max(1)).clamp(1, BATCH_ROWS)
+        (self.batch_bytes() / row_bytes.max(1)).clamp(1, BATCH_ROWS)
     }
+}
+
+/// About the bytes that the long strings of `column` take once each row has its own copy.
+fn spelled_bytes(column: &ArrayRef) -> usize {
+    match column.data_type() {
+        DataType::Utf8View if !column.as_string_view().data_buffers().is_empty() => {
+            column.as_string_view().total_buffer_bytes_used()
+        }
+        DataType::BinaryView => column.as_binary_view().total_buffer_bytes_used(),
+        DataType::Dictionary(..) => {
+            let entries = column.as_any_dictionary().values();
+            entries.get_buffer_memory_size() / entries.len().max(1) * column.len()
+        }
+        _ => 0,
+    }
+}
+
+/// Halves `batch` until the strings of each piece take `most_bytes`. A file's sizes don't show how long those are if
+/// they repeat, or if they lie together.
+fn pieces(batch: RecordBatch, most_bytes: usize) -> impl Iterator<Item = RecordBatch> {
+    let mut pending = vec![batch];
+    iter::from_fn(move || {
+        let mut batch = pending.pop()?;
+        while batch.num_rows() > 1 && batch.columns().iter().map(spelled_bytes).sum::<usize>() > most_bytes {
+            let half = batch.num_rows() / 2;
+            pending.push(batch.slice(half, batch.num_rows() - half));
+            batch = batch.slice(0, half);
+        }
+        Some(batch)
+    })
 }
 
 /// A Parquet or Arrow input. A file is open only while it is read, since a job may have thousands.
@@ -77,13 +112,18 @@ pub(super) struct Columnar {
 }
 
 impl Columnar {
-    pub fn open(entry: &Arc<Entry>, context: &Context) -> Result<Columnar> {
+    /// `last` has the columns of the file before, which thousands of files then need not each keep a copy of.
+    pub fn open(entry: &Arc<Entry>, last: &Mutex<Fields>, context: &Context) -> Result<Columnar> {
         let is_packed = || entry.codec.is_some() && !is_bare_parquet(entry);
         let copy = (entry.size().is_none() || is_packed()).then(|| copy(entry, context)).transpose()?;
         let mut columnar = Columnar { entry: entry.clone(), copy, schema: Schema::empty() };
         let (file, size) = columnar.file()?;
         let read_schema = if entry.format == Format::Parquet { parquet::schema } else { ipc::schema };
         columnar.schema = guard(entry, || Ok(types::plain_schema(&read_schema(file, size)?)))?;
+        match &mut *last.lock() {
+            same if *same == columnar.schema.fields => columnar.schema.fields = same.clone(),
+            other => *other = columnar.schema.fields.clone(),
+        }
         Ok(columnar)
     }
 
@@ -116,7 +156,7 @@ impl Columnar {
             // All tasks must cut the file alike.
             request.lanes = 1;
         }
-        let columns = request.columns.len();
+        let (columns, most_bytes) = (request.columns.len(), request.batch_bytes().saturating_mul(4));
         let mut portions = guard(&entry, || list_portions(file, size, &self.schema, request))?;
         // Skipped columns and rows count as read, so that progress ends at the size on disk.
         let mut uncounted = entry.size().unwrap_or(size);
@@ -128,7 +168,10 @@ impl Columnar {
             let progress = portion.iter().flatten().next().map_or(uncounted, |portion| portion.bytes.min(uncounted));
             uncounted -= progress;
             bytes.add(progress as usize);
-            Some(portion?.map_or_else(failed, |portion| split(entry.clone(), portion, columns, rows.clone())))
+            Some(
+                portion?
+                    .map_or_else(failed, |portion| split(entry.clone(), portion, (columns, most_bytes), rows.clone())),
+            )
         })))
     }
 }
@@ -148,10 +191,14 @@ fn failed(error: Error) -> Split {
 }
 
 /// A batch that lacks the `columns` stands for rows that a sieve has stopped. They are only counted.
-fn split(entry: Arc<Entry>, portion: Portion, columns: usize, rows: Counter) -> Split {
+fn split(entry: Arc<Entry>, portion: Portion, (columns, most_bytes): (usize, usize), rows: Counter) -> Split {
     let mut line = portion.start + 1;
     let opened = iter::once_with(portion.open);
-    let mut batches = opened.flat_map(|batches| batches.unwrap_or_else(|cause| Box::new(iter::once(Err(cause)))));
+    let batches = opened.flat_map(|batches| batches.unwrap_or_else(|cause| Box::new(iter::once(Err(cause)))));
+    let mut batches = batches.flat_map(move |batch| {
+        let (batch, error) = batch.map_or_else(|cause| (None, Some(cause)), |batch| (Some(batch), None));
+        batch.into_iter().flat_map(move |batch| pieces(batch, most_bytes)).map(Ok).chain(error.map(Err))
+    });
     let pieces = iter::from_fn(move || {
         Some(guard(&entry, || batches.next().transpose()).transpose()?.map(|batch| {
             let origin = entry.origin(0, line);

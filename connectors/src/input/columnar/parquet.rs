@@ -8,7 +8,7 @@ use arrow::array::AsArray;
 use arrow::datatypes::{DataType, Fields, IntervalUnit, IntervalYearMonthType, Schema, TimeUnit};
 use bytes::Bytes;
 use millrun_engine::{Sieve, TEXT};
-use millrun_parquet::{RowGroupReader, SharedDictionaries, Sizes};
+use millrun_parquet::{RowGroupReader, SharedDictionaries, Sizes, held_bytes};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
@@ -19,7 +19,7 @@ use parquet::file::reader::{ChunkReader, Length};
 
 use super::super::positioned::{Handle, append_at, read_at};
 use super::super::prune::may_match;
-use super::{Batches, Decoded, Portion, Portions, Request, check_unchanged, conform};
+use super::{Batches, Decoded, Portion, Portions, Request, check_unchanged, conform, staged};
 
 /// Each part of a row group decodes the dictionary and its first page again, so a part is seldom smaller.
 const LEAST_PART_ROWS: usize = 256 << 10;
@@ -35,6 +35,9 @@ const USUAL_PAGE_BYTES: usize = 3 << 19;
 /// Beyond this, pieces that stay in the cache are the quicker way too.
 const HUGE_PAGE_BYTES: usize = 16 << 20;
 
+/// Pages may take this much of what a job has beyond its limit.
+const SPARE_PAGE_BYTES: usize = 8 << 20;
+
 /// Most page headers fit in this.
 const HEADER_BUFFER_BYTES: usize = 1 << 10;
 
@@ -45,10 +48,10 @@ const VALUE_BYTES: usize = 16;
 const DECIMAL_BATCH_ROWS: usize = 2 << 10;
 
 #[derive(Clone)]
-struct Positioned {
-    file: Arc<Handle>,
-    size: u64,
-    offset: u64,
+pub(super) struct Positioned {
+    pub file: Arc<Handle>,
+    pub size: u64,
+    pub offset: u64,
 }
 
 impl Length for Positioned {
@@ -206,11 +209,36 @@ impl Reader {
             whole_page: (memory / 16 / open_pages).clamp(USUAL_PAGE_BYTES, HUGE_PAGE_BYTES),
             largest_page: memory / 2,
         };
+        if !self.pages_fit(group, sizes.whole_page) {
+            let column = |&(column, _): &(usize, bool)| {
+                let (file, rows) = (self.file.clone(), (index, rows.clone()));
+                Ok(Box::new(RowGroupReader::new(file, &self.footer, rows, &[(column, false)], sizes)?) as Batches)
+            };
+            return staged::side_by_side(columns.iter().map(column), &self.request.context);
+        }
         let mut reader = RowGroupReader::new(self.file_for(group), &self.footer, (index, rows), columns, sizes)?;
         if let Some((dictionaries, part)) = &shared {
             reader = reader.sharing(dictionaries, *part, self.request.lanes);
         }
         Ok(Box::new(reader.sifting(self.sieves())))
+    }
+
+    /// Whether a lane has room for a page of each column at once, or would gain little by taking them in turn.
+    fn pages_fit(&self, group: &RowGroupMetaData, whole_page: usize) -> bool {
+        let context = &self.request.context;
+        let room = (context.memory() / 4 + SPARE_PAGE_BYTES) / context.lanes();
+        let fit = |size: &dyn Fn(&ColumnChunkMetaData) -> usize| {
+            let sizes = Vec::from_iter(self.chunks(group).map(size));
+            sizes.iter().copied().fold(0, usize::saturating_add) - sizes.iter().max().unwrap_or(&0) <= room
+        };
+        self.request.columns.len() < 2
+            || fit(&|chunk| chunk.uncompressed_size() as usize)
+            || fit(&|chunk| held_bytes(&self.file, chunk, whole_page))
+    }
+
+    /// The stored columns of `group` that are read.
+    fn chunks<'a>(&self, group: &'a RowGroupMetaData) -> impl Iterator<Item = &'a ColumnChunkMetaData> {
+        group.columns().iter().enumerate().filter(|(leaf, _)| self.mask.leaf_included(*leaf)).map(|(_, chunk)| chunk)
     }
 
     /// The filter's tests, each with the place of its column among those read, if there is another column to spare.
@@ -226,8 +254,7 @@ impl Reader {
 
     /// The file, told which of its bytes are wanted for `group`.
     fn file_for(&self, group: &RowGroupMetaData) -> Positioned {
-        let chunks = group.columns().iter().enumerate().filter(|(leaf, _)| self.mask.leaf_included(*leaf));
-        let ranges = chunks.map(|(_, chunk)| chunk.byte_range()).map(|(start, length)| start..start + length);
+        let ranges = self.chunks(group).map(|chunk| chunk.byte_range()).map(|(start, length)| start..start + length);
         Positioned { file: self.file.file.expecting(ranges), ..self.file.clone() }
     }
 
@@ -254,8 +281,7 @@ impl Reader {
     }
 
     fn row_bytes(&self, group: &RowGroupMetaData) -> usize {
-        let chunks = group.columns().iter().enumerate().filter(|(leaf, _)| self.mask.leaf_included(*leaf));
-        let bytes = chunks.map(|(_, chunk)| {
+        let bytes = self.chunks(group).map(|chunk| {
             let stored = chunk.uncompressed_size().max(chunk.unencoded_byte_array_data_bytes().unwrap_or(0));
             (stored as usize).max((chunk.num_values() as usize).saturating_mul(VALUE_BYTES))
         });

@@ -65,6 +65,18 @@ fn varied(rows: i32) -> RecordBatch {
 }
 
 #[test]
+fn long_text_that_repeats_comes_in_pieces_that_stay_small_when_copied() {
+    let long = "x".repeat(10_000);
+    let coded: ArrayRef = Arc::new(DictionaryArray::<Int8Type>::from_iter([&*long; 1000]));
+    for text in [arrow::compute::cast(&coded, &TEXT).unwrap(), coded] {
+        let whole = batch([("n", Arc::new(Int32Array::from_iter_values(0..1000))), ("text", text)]);
+        let pieces = Vec::from_iter(super::pieces(whole.clone(), 1 << 20));
+        assert!(pieces.iter().all(|piece| (25..=104).contains(&piece.num_rows())));
+        assert_eq!(arrow::compute::concat_batches(whole.schema_ref(), &pieces).unwrap().column(0), whole.column(0));
+    }
+}
+
+#[test]
 fn any_columns_read_the_same_in_every_form() {
     let mut random = fastrand::Rng::with_seed(4);
     for _ in 0..40 {
