@@ -145,7 +145,13 @@ impl Plan {
             Some((assembly.source_of(place)?, field.data_type().clone(), constraint))
         });
         let (columns, lanes) = (assembly.columns(), context.lanes().div_ceil(inputs.len()));
-        Ok(Request { columns, constraints: constraints.collect(), lanes, context: context.clone() })
+        Ok(Request {
+            columns,
+            constraints: constraints.collect(),
+            lanes,
+            is_ordered: demand.ordered,
+            context: context.clone(),
+        })
     }
 
     fn assembly(&self, entry: &Entry, file: &Schema) -> Result<Assembly> {

@@ -2,7 +2,7 @@
 
 use arrow::array::{ArrayRef, BinaryViewBuilder};
 use arrow::datatypes::DataType;
-use millrun_engine::{Result, vectorized};
+use millrun_engine::{Result, mapped, vectorized};
 
 use super::coder::{Coder, Numbering};
 use super::interner::{Views, short_view};
@@ -155,13 +155,12 @@ impl Packed {
                 .map(|column| (0..groups.len()).map(|row| number(row, column)).collect())
                 .collect();
         }
-        let keys: Vec<u128> = groups.iter().map(|&group| interner.short_bits(group)).collect();
-        let column = |(shift, width): (u32, &u32)| {
-            // Eight bytes that hold the column spare a shift of all sixteen.
-            let (start, mask) = ((shift as usize / 8).min(8), (1 << width) - 1);
-            let word =
-                |key: &u128| key.to_le_bytes()[start..].first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
-            keys.iter().map(|key| (word(key) >> (shift - 8 * start as u32) & mask) as u32).collect()
+        // Each column lies within the low 64 bits or the high 64, and vectors can shift those.
+        let halves = |&group: &u32| (interner.short_bits(group) as u64, (interner.short_bits(group) >> 32) as u64);
+        let (low, high): (Vec<u64>, Vec<u64>) = groups.iter().map(halves).unzip();
+        let column = |(shift, &width): (u32, &u32)| {
+            let (words, shift) = if shift < 32 { (&low, shift) } else { (&high, shift - 32) };
+            mapped(words, move |word| (word.wrapping_shr(shift) & ((1 << width) - 1)) as u32)
         };
         self.shifts().zip(&self.widths).map(column).collect()
     }

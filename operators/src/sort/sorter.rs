@@ -28,6 +28,9 @@ const MIN_LIMITED_RUN_BYTES: usize = 2 << 20;
 /// Each block has a Parquet footer, whose cost grows with the columns.
 const BLOCK_BYTES_PER_COLUMN: usize = 48 << 10;
 const MIN_BLOCK_BYTES: usize = 160 << 10;
+/// Below this, footers cost more than a further pass of the merge does.
+const TINY_BYTES_PER_COLUMN: usize = 2 << 10;
+const TINY_BLOCK_BYTES: usize = 16 << 10;
 const BYTES_PER_ARRAY: usize = 256;
 
 /// The writing half of the external sort.
@@ -142,7 +145,9 @@ impl Sorter {
     }
 
     fn block_bytes(&self) -> usize {
-        (self.plan.schema.fields().len() * BLOCK_BYTES_PER_COLUMN).max(MIN_BLOCK_BYTES).min(self.share.bytes() / 64)
+        let (columns, share) = (self.plan.schema.fields().len(), self.share.bytes());
+        let least = (columns * TINY_BYTES_PER_COLUMN).max(TINY_BLOCK_BYTES).min(share / 8);
+        (columns * BLOCK_BYTES_PER_COLUMN).max(MIN_BLOCK_BYTES).min(share / 64).max(least)
     }
 
     /// Makes runs of the buffer. They stay in memory if that leaves `spare` bytes, and none has spilled yet.

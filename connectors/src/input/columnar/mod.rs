@@ -57,6 +57,8 @@ pub(super) struct Request {
     pub constraints: Vec<(usize, DataType, Constraint)>,
     /// The number of lanes that only this file can keep busy.
     pub lanes: usize,
+    /// Whether the rows go on in order, so that a lane can get only a little ahead of the others.
+    pub is_ordered: bool,
     pub context: Context,
 }
 

@@ -27,6 +27,10 @@ const LEAST_PART_ROWS: usize = 256 << 10;
 const LEAST_LANE_ROWS: usize = 32 << 10;
 const LEAST_LANE_BYTES: usize = 4 << 20;
 
+/// The rows of a larger part would fill a link while those before them are written.
+const ORDERED_PART_BYTES: usize = 64 << 20;
+const LEAST_ORDERED_ROWS: usize = 16 << 10;
+
 /// With this many portions each, the lanes finish at about the same time.
 const PORTIONS_PER_LANE: usize = 4;
 
@@ -142,7 +146,10 @@ pub(super) fn portions(file: Arc<Handle>, size: u64, planned: &Schema, request: 
     for (index, group) in reader.footer.metadata().row_groups().iter().enumerate() {
         let rows = usize::try_from(group.num_rows())?;
         let lane_rows = LEAST_LANE_ROWS.max(LEAST_LANE_BYTES / reader.row_bytes(group).max(VALUE_BYTES));
-        let parts = (rows / LEAST_PART_ROWS).max(1).next_multiple_of(lanes).min(rows / lane_rows).clamp(1, most_parts);
+        let parts = (rows / LEAST_PART_ROWS).max(1).next_multiple_of(lanes).min(rows / lane_rows);
+        let in_order =
+            (rows.saturating_mul(reader.row_bytes(group)) / ORDERED_PART_BYTES).min(rows / LEAST_ORDERED_ROWS);
+        let parts = parts.max(if reader.request.is_ordered { in_order } else { 0 }).clamp(1, most_parts);
         // One part more than the lanes share evenly would be read alone.
         let parts = if parts > lanes { parts - parts % lanes } else { parts };
         let shared = (parts > 1).then(|| SharedDictionaries::new(reader.request.columns.len()));
