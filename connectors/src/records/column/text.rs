@@ -51,8 +51,8 @@ pub fn records(chunk: &Chunk, buffer: &Buffer, records: &[Cell]) -> ArrayRef {
 fn verbatim(chunk: &Chunk, cell: Cell) -> Option<Cell> {
     let inner = chunk.unquoter(true)(cell);
     let rewritten = || match chunk.syntax {
-        Syntax::Csv => inner.of(chunk.bytes).contains(&b'"'),
-        _ => inner.of(chunk.bytes).iter().any(|byte| matches!(byte, b'\\' | b'\n' | b'\r')),
+        Syntax::Csv => memchr::memchr(b'"', inner.of(chunk.bytes)).is_some(),
+        _ => memchr::memchr3(b'\\', b'\n', b'\r', inner.of(chunk.bytes)).is_some(),
     };
     (!(cell.is_empty() || (chunk.escapes && rewritten()))).then_some(inner)
 }

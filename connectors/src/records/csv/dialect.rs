@@ -105,7 +105,15 @@ fn closing_quote(bytes: &[u8], open: usize) -> Option<usize> {
 pub fn unquote(field: &str) -> Cow<'_, str> {
     let close = field.starts_with('"').then(|| closing_quote(field.as_bytes(), 0)).flatten();
     match close.filter(|close| field[close + 1..].trim_ascii().is_empty()).map(|close| &field[1..close]) {
-        Some(inner) if inner.contains('"') => inner.replace("\"\"", "\"").into(),
+        Some(inner) if memchr(b'"', inner.as_bytes()).is_some() => {
+            // Every quote in it is one of a pair.
+            let (mut text, mut copied) = (String::with_capacity(inner.len()), 0);
+            for quote in memchr::memchr_iter(b'"', inner.as_bytes()).step_by(2) {
+                text.push_str(&inner[copied..quote]);
+                copied = quote + 1;
+            }
+            (text + &inner[copied..]).into()
+        }
         inner => inner.unwrap_or(field).into(),
     }
 }
