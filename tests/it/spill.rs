@@ -112,6 +112,11 @@ fn parquet_whose_pages_do_not_fit_together_is_read_a_column_at_a_time() {
     writer.write(&batch).and_then(|()| writer.close()).unwrap();
     scratch.ok("mkdir spill");
     check_independent_of_memory(&scratch, "map t.parquet");
+    scratch.refuses(
+        "ulimit -f 100; millrun map t.parquet --memory 32MiB --threads 2 --temp-dir spill",
+        1,
+        &["millrun: spilling to spill"],
+    );
 }
 
 #[test]

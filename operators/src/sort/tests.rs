@@ -73,7 +73,7 @@ fn the_order_does_not_depend_on_memory() {
 
 #[test]
 fn a_fault_at_any_write_of_any_pass_is_an_error_that_names_the_folder() {
-    let rows: Vec<Row> = (0..400).map(|position| (None, (position * 7919 % 400).to_string(), position)).collect();
+    let rows: Vec<Row> = (0..2400).map(|position| (None, (position * 7919 % 2400).to_string(), position)).collect();
     let context = Context::new(&Settings::default()).unwrap();
     let attempt = |writes: usize| {
         crate::spill::WRITES_BEFORE_FAULT.set(writes);

@@ -212,10 +212,13 @@ fn split(entry: Arc<Entry>, portion: Portion, (columns, most_bytes): (usize, usi
     Box::new(pieces.filter(move |piece| !piece.as_ref().is_ok_and(|(batch, _)| batch.num_columns() < columns)))
 }
 
-/// Names the file in an error. The decoders also panic on some kinds of damage.
+/// Names the file in an error, unless that names a place of its own. The decoders also panic on some kinds of damage.
 fn guard<T>(entry: &Entry, decode: impl FnOnce() -> Decoded<T>) -> Result<T> {
     let decoded = expecting_panics(decode).unwrap_or_else(|| Err("the file is damaged".into()));
     decoded.map_err(|cause| {
+        if matches!(cause.downcast_ref(), Some(Error::Io { .. } | Error::Cancelled)) {
+            return cause.into();
+        }
         let (text, wrappers) = (cause.to_string(), ["Parquet argument error: ", "Parquet error: ", "External: "]);
         let cause = wrappers.iter().fold(text.as_str(), |text, wrapper| text.trim_start_matches(wrapper));
         Error::Data(format!("{} can't be read as {}: {cause}", entry.name, entry.format.name()))
