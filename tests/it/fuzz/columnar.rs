@@ -137,7 +137,10 @@ fn damaged_pages_give_valid_arrays_or_errors() {
     thread_local!(static IS_THEIRS: Cell<bool> = const { Cell::new(false) });
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
-        IS_THEIRS.set(panic.location().is_some_and(|place| place.file().contains("/parquet-")));
+        let is_in = |folder| panic.location().is_some_and(|place| place.file().contains(folder));
+        // Only they call `Bytes::slice`.
+        let is_slice = is_in("/bytes-") && panic.payload_as_str().is_some_and(|text| text.starts_with("range "));
+        IS_THEIRS.set(is_in("/parquet-") || is_slice);
         report(panic);
     }));
     fuzz(1000, make, |(skipped, file)| match panic::catch_unwind(|| _ = read_pages(file.0.clone().into(), *skipped)) {
