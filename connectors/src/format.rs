@@ -4,7 +4,7 @@ use std::io::{self, BufRead, ErrorKind, Read};
 use std::path::Path;
 use std::str::FromStr;
 
-use millrun_engine::Error;
+use millrun_engine::{Error, MIN_MEMORY};
 
 /// How rows are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +69,9 @@ impl FromStr for Format {
     }
 }
 
+/// The largest window that zstd has, as a power of two.
+const LARGEST_WINDOW_LOG: u32 = 31;
+
 /// How a whole file is compressed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Codec {
@@ -101,11 +104,15 @@ impl Codec {
             .find(|codec| codec.extension() == extension)
     }
 
-    /// The bytes of every member of `packed`.
-    pub fn unpack(self, packed: impl BufRead + Send + 'static) -> io::Result<Box<dyn Read + Send>> {
+    /// The bytes of every member of `packed`, for a job with this much `memory`.
+    pub fn unpack(self, packed: impl BufRead + Send + 'static, memory: usize) -> io::Result<Box<dyn Read + Send>> {
         Ok(match self {
             Codec::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(packed)),
-            Codec::Zstd => Box::new(zstd::Decoder::with_buffer(packed)?),
+            Codec::Zstd => {
+                let mut decoder = zstd::Decoder::with_buffer(packed)?;
+                decoder.window_log_max((memory.max(MIN_MEMORY) / 2).ilog2().min(LARGEST_WINDOW_LOG))?;
+                Box::new(decoder)
+            }
             Codec::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(packed)),
             Codec::Deflate => Box::new(crate::zlib::Decoder::new(packed)),
         })
@@ -115,6 +122,9 @@ impl Codec {
     pub fn read_error(codec: Option<Codec>, name: &str, cause: io::Error) -> Error {
         let place = match codec.filter(|_| cause.raw_os_error().is_none()) {
             Some(_) if cause.kind() == ErrorKind::UnexpectedEof => format!("{name} is cut off"),
+            Some(Codec::Zstd) if cause.to_string().contains("too much memory") => {
+                format!("{name} has a window, as of zstd --long, that is too large for --memory")
+            }
             Some(codec) => format!("{name} is not a sound .{} file", codec.extension()),
             None => name.to_string(),
         };

@@ -1,5 +1,6 @@
 //! Our pages against those of the `parquet` crate, in both directions.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, Float64Array, Int64Array, RecordBatch, StringViewArray};
@@ -83,7 +84,11 @@ fn footer(file: &Bytes, schema: SchemaRef) -> Outcome<ArrowReaderMetadata> {
 fn read_here(file: Bytes, like: &RecordBatch, skipped: usize, random: &mut Rng) -> Outcome<ArrayRef> {
     let (footer, rows) = (footer(&file, like.schema())?, skipped..like.num_rows());
     let mut pieces = Vec::new();
-    let sizes = Sizes { whole_page: pick(random, &[0, 500, usize::MAX]), ..random.usize(1..400).into() };
+    let sizes = Sizes {
+        whole_page: pick(random, &[0, 500, usize::MAX]),
+        text_bytes: pick(random, &[1, 300, usize::MAX]),
+        ..random.usize(1..400).into()
+    };
     for batch in RowGroupReader::new(file, &footer, (0, rows), &[(0, random.bool())], sizes)? {
         let piece = batch?.column(0).clone();
         piece.to_data().validate_full().unwrap();
@@ -154,7 +159,11 @@ fn damaged_pages_give_an_error_or_a_valid_array() {
         let footer = u32::from_le_bytes(bytes[bytes.len() - 8..][..4].try_into().unwrap()) as usize;
         let at = random.usize(4..bytes.len() - 8 - footer);
         bytes[at] = random.u8(..);
-        errors += usize::from(read_here(bytes.into(), &batch, 0, &mut random).is_err());
+        match catch_unwind(AssertUnwindSafe(|| read_here(bytes.into(), &batch, 0, &mut random))) {
+            Ok(read) => errors += usize::from(read.is_err()),
+            // The crate unwraps the header of a page's kind when it peeks, which a job reports as damage.
+            Err(panic) => assert!(panic.downcast_ref::<&str>().is_some_and(|text| text.contains("Option::unwrap"))),
+        }
     }
     assert!(errors > 50);
 }
@@ -211,8 +220,10 @@ fn a_huge_page_is_read_in_pieces_if_it_can_be_and_else_refused_by_name() {
         let properties = properties.set_data_page_size_limit(usize::MAX).build();
         let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), Some(properties)).unwrap();
         writer.write(&batch).unwrap();
-        let (file, sizes) =
-            (Bytes::from(writer.into_inner().unwrap()), Sizes { batch_rows: 1, whole_page: 0, largest_page: 0 });
+        let (file, sizes) = (
+            Bytes::from(writer.into_inner().unwrap()),
+            Sizes { batch_rows: 1, whole_page: 0, largest_page: 0, text_bytes: 1 },
+        );
         let footer = footer(&file, batch.schema()).unwrap();
         RowGroupReader::new(file, &footer, (0, 17..18), &[(0, false)], sizes)?.next().unwrap()
     };
@@ -220,6 +231,28 @@ fn a_huge_page_is_read_in_pieces_if_it_can_be_and_else_refused_by_name() {
     assert!(last.columns() == batch.slice(17, 1).columns() && last.get_array_memory_size() < 2 << 20);
     let error = read(Encoding::DELTA_LENGTH_BYTE_ARRAY).unwrap_err().to_string();
     assert!(error.contains("a page of 19 MiB is too large for --memory"), "{error}");
+}
+
+#[test]
+fn a_run_of_long_values_comes_in_short_batches_with_the_other_columns_in_step() {
+    let text = |row: usize| (row % 5 != 1).then(|| "x".repeat(if (300..400).contains(&row) { 10_000 } else { 1 }));
+    let small = cast(&Int64Array::from_iter_values(0..1000), &DataType::Int16).unwrap();
+    let texts = Arc::new(StringViewArray::from_iter((0..1000).map(text)));
+    let whole = RecordBatch::try_from_iter([("small", small), ("text", texts)]).unwrap();
+    let properties = WriterProperties::builder().set_dictionary_enabled(false).build();
+    let mut writer = ArrowWriter::try_new(Vec::new(), whole.schema(), Some(properties)).unwrap();
+    writer.write(&whole).unwrap();
+    let file = Bytes::from(writer.into_inner().unwrap());
+    let (footer, sizes) =
+        (footer(&file, whole.schema()).unwrap(), Sizes { whole_page: 0, text_bytes: 50_000, ..256.into() });
+    let mut start = 350;
+    for batch in RowGroupReader::new(file, &footer, (0, start..1000), &[(0, false), (1, false)], sizes).unwrap() {
+        let batch = batch.unwrap();
+        assert!(batch.column(1).get_buffer_memory_size() < 70_000);
+        assert_eq!(batch.columns(), whole.slice(start, batch.num_rows()).columns());
+        start += batch.num_rows();
+    }
+    assert_eq!(start, 1000);
 }
 
 #[test]

@@ -184,7 +184,8 @@ impl Records {
         let end = line_start(split.start + split.length, split.is_exact).at(path.display())?;
         let start = line_start(split.start, split.is_exact || split.start == 0).at(path.display())?;
         let bytes = match codec {
-            Some(codec) if split.file.size > 0 => codec.unpack(file).at(path.display())?,
+            // The limit is an eighth of the memory of a lane, each of which reads a split.
+            Some(codec) if split.file.size > 0 => codec.unpack(file, limit.saturating_mul(8)).at(path.display())?,
             _ => Box::new(file.take(end.saturating_sub(start))),
         };
         let framing: Arc<dyn Framing> = match &self.delimiter {

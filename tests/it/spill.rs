@@ -8,6 +8,7 @@ use millrun::arrow::array::{ArrayRef, ListArray, RecordBatch, StringArray};
 use millrun::arrow::datatypes::Int32Type;
 use millrun::{Input, Pipeline, Records, counter};
 use parquet::arrow::ArrowWriter;
+use parquet::file::metadata::KeyValue;
 
 use crate::common::Scratch;
 
@@ -117,6 +118,30 @@ fn parquet_whose_pages_do_not_fit_together_is_read_a_column_at_a_time() {
         1,
         &["millrun: spilling to spill"],
     );
+}
+
+#[test]
+fn a_window_a_footer_or_a_width_that_does_not_fit_is_refused_by_name() {
+    let scratch = Scratch::new(&[]);
+    // A zstd frame that has a window of 128 MiB, and one raw block.
+    scratch.write("long.txt.zst", b"\x28\xb5\x2f\xfd\x00\x88\x11\x00\x00a\n");
+    scratch.refuses("millrun sort long.txt.zst --memory 128MiB", 1, &["long.txt.zst", "too large for --memory"]);
+    assert_eq!(scratch.ok("millrun sort long.txt.zst --memory 256MiB"), "a\n");
+
+    let batch = RecordBatch::try_from_iter([("a", Arc::new(StringArray::from(vec!["x"])) as ArrayRef)]).unwrap();
+    let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), None).unwrap();
+    writer.append_key_value_metadata(KeyValue::new("note".into(), "x".repeat(7 << 20)));
+    writer.write(&batch).unwrap();
+    scratch.write("t.parquet", writer.into_inner().unwrap());
+    scratch.refuses(
+        "millrun map t.parquet --memory 32MiB",
+        1,
+        &["t.parquet", "footer of 8 MiB is too large for --memory"],
+    );
+    assert_eq!(scratch.ok("millrun map t.parquet --memory 128MiB"), "a\nx\n");
+
+    scratch.ok("(seq -s, -f c%g 4100; seq -s, 4100) > wide.csv");
+    scratch.refuses("millrun map wide.csv --memory 32MiB -o wide.parquet", 2, &["room to write 4096 columns"]);
 }
 
 #[test]

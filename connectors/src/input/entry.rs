@@ -42,6 +42,8 @@ pub(crate) struct Entry {
     pub encoding: &'static Encoding,
     /// What a task of a cluster reads, if not all of it.
     pub(super) span: Option<Span>,
+    /// The job's memory limit.
+    pub(super) memory: usize,
 }
 
 impl Entry {
@@ -69,6 +71,7 @@ impl Entry {
             format,
             encoding,
             span: None,
+            memory: context.memory(),
         }
     }
 
@@ -124,7 +127,7 @@ impl Entry {
         let reader = Counted { reader, counter };
         let Some(codec) = self.codec else { return Ok(Box::new(reader)) };
         let capacity = self.size().unwrap_or(u64::MAX).clamp(1, PACKED_BUFFER_BYTES);
-        codec.unpack(BufReader::with_capacity(capacity as usize, reader)).at(&self.name)
+        codec.unpack(BufReader::with_capacity(capacity as usize, reader), self.memory).at(&self.name)
     }
 
     /// As [`Entry::bytes`], in UTF-8, with the offset at which the text starts.

@@ -25,6 +25,10 @@ use crate::Format;
 
 /// The weight of the memory that an encoder holds rows in.
 const ENCODER_WEIGHT: usize = 1;
+/// About what a job takes for each column that it writes, and what it has beyond its limit.
+const COLUMN_BYTES: usize = 24 << 10;
+const PLAIN_COLUMN_BYTES: usize = 6 << 10;
+const SPARE_BYTES: usize = 64 << 20;
 
 /// What an [`Output`] is about to be given.
 #[derive(Clone, Debug)]
@@ -61,6 +65,7 @@ impl Output {
         let codec = self.checked_codec(format)?;
         let visible = encode::without_twins(&results.schema)?;
         let (keys, schema) = partition::split_schema(&visible, &self.partition_by)?;
+        check_fits(schema.fields().len(), results.map_only && !format.is_columnar(), graph.context())?;
         let rolls = results.stream && matches!(target, Target::Folder(_));
         let layout = match format {
             Format::Parquet => Layout::parquet(&schema, graph.context())?,
@@ -159,6 +164,15 @@ impl Output {
         let is_terminal = self.handover.as_ref().map_or_else(|| std::io::stdout().is_terminal(), Handover::is_terminal);
         is_table && self.named_format().is_none() && self.codec.is_none() && is_terminal
     }
+}
+
+/// Each column takes memory, however few the rows: more if they are reduced, or written in a columnar format.
+fn check_fits(columns: usize, is_plain: bool, context: &Context) -> Result<()> {
+    let most = context.memory().saturating_add(SPARE_BYTES) / if is_plain { PLAIN_COLUMN_BYTES } else { COLUMN_BYTES };
+    if columns <= most {
+        return Ok(());
+    }
+    Err(Error::Usage(format!("--memory has room to write {most} columns, not {columns}; raise it")))
 }
 
 fn plan_table(graph: &mut Graph, input: StageId, results: &Results) -> Result<()> {

@@ -2,22 +2,22 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::{ArrayRef, BooleanBufferBuilder, DictionaryArray, Int32Array};
 use arrow::buffer::{Buffer, NullBuffer};
 use arrow::datatypes::DataType;
 use bytes::{Buf, Bytes};
-use parquet::basic::{Compression, Encoding, Type};
-use parquet::column::page::{Page, PageReader};
+use parquet::basic::{Encoding, Type};
+use parquet::column::page::Page;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::reader::ChunkReader;
 
 use super::dictionary::{Dictionary, Shared};
 use super::hybrid::Hybrid;
-use super::large::{self, LargePage, Stream};
+use super::large::{LargePage, Stream};
+use super::source::Pages;
 use super::values::{Numbers, Strings, Values};
-use super::{Sizes, cut_off, miscounted, pages, snappy};
+use super::{Sizes, cut_off, miscounted};
 use crate::Outcome;
 
 /// Values between nulls are moved a run at a time if the runs are this long on average.
@@ -30,6 +30,9 @@ pub(super) trait Column: Send {
 
     /// Takes its dictionary from `shared`, or leaves it there, if it is of numbers.
     fn share(&mut self, shared: &Shared);
+
+    /// How many of the next `rows` rows, at least one, can be read within [`Sizes::text_bytes`].
+    fn fitting(&mut self, rows: usize) -> Outcome<usize>;
 
     /// The next `rows` rows.
     fn read(&mut self, rows: usize) -> Outcome<ArrayRef>;
@@ -85,58 +88,11 @@ fn has_usual_encodings(chunk: &ColumnChunkMetaData) -> bool {
     chunk.encodings().next().is_some() && chunk.encodings().all(is_usual)
 }
 
-struct Pages {
-    reader: Box<dyn PageReader>,
-    nullable: bool,
-    batch_rows: usize,
-    /// Whether the reader leaves the pages as they are stored, in Snappy.
-    is_snappy: bool,
-    /// Opens the page that the reader has peeked at, if that is large. A small column has none.
-    open_large: Option<Box<dyn Fn() -> Outcome<Option<LargePage>> + Send>>,
-}
-
-impl Pages {
-    fn open(file: &(impl ChunkReader + Clone + 'static), chunk: &ColumnChunkMetaData, sizes: Sizes) -> Outcome<Pages> {
-        let is_snappy = chunk.compression() == Compression::SNAPPY;
-        let stored = is_snappy.then(|| chunk.clone().into_builder().set_compression(Compression::UNCOMPRESSED).build());
-        let (reader, offset) = pages::open(file, stored.transpose()?.as_ref().unwrap_or(chunk), usize::MAX)?;
-        let open_large = (chunk.uncompressed_size() as usize > sizes.whole_page).then(|| {
-            let (file, chunk) = (file.clone(), chunk.clone());
-            Box::new(move || large::open(&file, &chunk, offset.load(Relaxed), sizes)) as _
-        });
-        Ok(Pages {
-            reader,
-            nullable: chunk.column_descr().max_def_level() > 0,
-            batch_rows: sizes.batch_rows.max(1),
-            is_snappy,
-            open_large,
-        })
-    }
-
-    /// Takes the next page, if it is too large to hold.
-    fn next_large(&mut self) -> Outcome<Option<LargePage>> {
-        let Some(open) = &self.open_large else { return Ok(None) };
-        self.reader.peek_next_page()?.ok_or_else(miscounted)?;
-        let page = open()?;
-        if page.is_some() {
-            self.reader.skip_next_page()?;
-        }
-        Ok(page)
-    }
-
-    fn unpacked(&self, data: Bytes) -> Outcome<Bytes> {
-        // A page of nulls may have no bytes at all.
-        if !self.is_snappy || data.is_empty() {
-            return Ok(data);
-        }
-        Ok(snappy::decompress(&data).ok_or_else(snappy::invalid)?.into())
-    }
-}
-
 /// What is left of a page's values.
 enum Stored {
     Plain(Bytes),
-    Large(Stream),
+    /// A large page, after the bytes of some values that were fetched ahead, and their number.
+    Large(Stream, Bytes, usize),
     Codes(Hybrid),
 }
 
@@ -183,7 +139,7 @@ impl<V: Values> Flat<V> {
     fn load_page(&mut self) -> Outcome<()> {
         if let Some(LargePage { rows, levels, values }) = self.pages.next_large()? {
             (self.rows_left, self.levels, self.stored) =
-                (rows as usize, Hybrid::new(levels, 1)?, Stored::Large(values));
+                (rows as usize, Hybrid::new(levels, 1)?, Stored::Large(values, Bytes::new(), 0));
             return Ok(());
         }
         let unlisted = || "a page has an encoding that the footer does not list".into();
@@ -260,8 +216,12 @@ impl<V: Values> Flat<V> {
                 None => self.load_page()?,
             }
         }
-        let step = self.pages.batch_rows;
-        (0..rows).step_by(step).try_for_each(|start| self.read(step.min(rows - start)).map(drop))
+        while rows > 0 {
+            let step = self.fitting(rows.min(self.pages.batch_rows))?;
+            self.read(step)?;
+            rows -= step;
+        }
+        Ok(())
     }
 
     /// Reads which of the next `rows` rows have a value, and says how many do.
@@ -302,6 +262,21 @@ impl<V: Values> Column for Flat<V> {
         }
     }
 
+    fn fitting(&mut self, rows: usize) -> Outcome<usize> {
+        let Some(enough) = self.pages.text_bytes else { return Ok(rows) };
+        self.catch_up()?;
+        while self.rows_left == 0 {
+            self.load_page()?;
+        }
+        // The next page may have far longer values.
+        let rows = rows.min(self.rows_left);
+        let Stored::Large(page, ahead, fetched) = &mut self.stored else { return Ok(rows) };
+        if *fetched == 0 {
+            (*ahead, *fetched) = self.values.fetch(page, rows, enough)?;
+        }
+        Ok(if *fetched == 0 { rows } else { rows.min(*fetched) })
+    }
+
     fn read(&mut self, rows: usize) -> Outcome<ArrayRef> {
         self.catch_up()?;
         let (mut items, mut valid) = (Vec::with_capacity(rows), BooleanBufferBuilder::new(rows));
@@ -317,8 +292,11 @@ impl<V: Values> Column for Flat<V> {
             }
             match &mut self.stored {
                 Stored::Plain(page) => self.values.read(page, count, &mut items)?,
-                Stored::Large(page) => {
-                    self.values.read(&mut self.values.fetch(page, count)?.into(), count, &mut items)?;
+                Stored::Large(page, ahead, fetched) => {
+                    let (held, others) = (count.min(*fetched), count.saturating_sub(*fetched));
+                    *fetched -= held;
+                    self.values.read(ahead, held, &mut items)?;
+                    self.values.read(&mut self.values.fetch(page, others, usize::MAX)?.0, others, &mut items)?;
                     if self.rows_left == 0 {
                         // A codec compares its own checksum at the end.
                         io::copy(page.get_mut().get_mut(), &mut io::sink())?;

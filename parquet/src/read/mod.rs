@@ -7,6 +7,7 @@ mod hybrid;
 mod large;
 mod pages;
 mod snappy;
+mod source;
 mod values;
 
 use std::ops::Range;
@@ -33,12 +34,14 @@ pub struct Sizes {
     pub whole_page: usize,
     /// Any other page of more bytes than this is refused.
     pub largest_page: usize,
+    /// A batch has fewer rows rather than much more plain text than this in one flat column.
+    pub text_bytes: usize,
 }
 
 impl From<usize> for Sizes {
     /// Batches of this many rows, from pages of any size.
     fn from(batch_rows: usize) -> Sizes {
-        Sizes { batch_rows, whole_page: usize::MAX, largest_page: usize::MAX }
+        Sizes { batch_rows, whole_page: usize::MAX, largest_page: usize::MAX, text_bytes: usize::MAX }
     }
 }
 
@@ -47,6 +50,8 @@ pub struct RowGroupReader {
     /// Each column's name and, if it is flat, its decoder.
     columns: Vec<(String, Option<Box<dyn flat::Column>>)>,
     others: Option<ParquetRecordBatchReader>,
+    /// What is left of the last batch of those.
+    other_rows: Option<RecordBatch>,
     /// Tests of columns, by their place in a batch.
     sieves: Vec<(usize, Sieve)>,
     /// How many batches in a row have passed the sieves, and how many more will not be tested.
@@ -95,6 +100,7 @@ impl RowGroupReader {
         Ok(RowGroupReader {
             columns: decoders,
             others,
+            other_rows: None,
             sieves: Vec::new(),
             streak: 0,
             untested: 0,
@@ -119,9 +125,28 @@ impl RowGroupReader {
         RowGroupReader { first_column: self.columns.len() * (part % parts) / parts, ..self }
     }
 
-    fn read(&mut self, rows: usize) -> Outcome<RecordBatch> {
-        let others = self.others.as_mut().and_then(Iterator::next).transpose()?;
-        let mut others = others.iter().filter(|batch| batch.num_rows() == rows).flat_map(RecordBatch::columns).cloned();
+    /// Settles how many rows the next batch has, and gives those of the columns that are not flat.
+    fn start_batch(&mut self) -> Outcome<(usize, Option<RecordBatch>)> {
+        let mut rows = self.rows_left.min(self.batch_rows);
+        let others = match self.other_rows.take() {
+            Some(rest) => {
+                rows = rest.num_rows();
+                Some(rest)
+            }
+            None => self.others.as_mut().and_then(Iterator::next).transpose()?.filter(|batch| batch.num_rows() == rows),
+        };
+        for flat in self.columns.iter_mut().filter_map(|(_, flat)| flat.as_mut()) {
+            rows = flat.fitting(rows)?;
+        }
+        self.rows_left -= rows;
+        let rest = others.as_ref().filter(|batch| batch.num_rows() > rows);
+        self.other_rows = rest.map(|batch| batch.slice(rows, batch.num_rows() - rows));
+        Ok((rows, others.map(|batch| batch.slice(0, rows))))
+    }
+
+    fn read(&mut self) -> Outcome<RecordBatch> {
+        let (rows, others) = self.start_batch()?;
+        let mut others = others.iter().flat_map(RecordBatch::columns).cloned();
         let other = |(_, flat): &(_, Option<_>)| if flat.is_none() { others.next() } else { None };
         let mut decoded: Vec<Option<ArrayRef>> = self.columns.iter().map(other).collect();
         let is_wanted = self.sift(rows, &mut decoded)?;
@@ -181,10 +206,8 @@ impl Iterator for RowGroupReader {
     type Item = Outcome<RecordBatch>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let rows = self.rows_left.min(self.batch_rows);
-        self.rows_left -= rows;
         // After an error, the columns are out of step.
-        (rows > 0).then(|| self.read(rows).inspect_err(|_| self.rows_left = 0))
+        (self.rows_left.min(self.batch_rows) > 0).then(|| self.read().inspect_err(|_| self.rows_left = 0))
     }
 }
 

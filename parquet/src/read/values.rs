@@ -1,5 +1,6 @@
 //! Plainly encoded values, and the arrays that they become.
 
+use std::io::BufRead;
 use std::sync::Arc;
 
 use arrow::array::{ArrayData, ArrayRef, BinaryViewArray, make_array, make_view};
@@ -22,8 +23,9 @@ pub(super) trait Values: Send + 'static {
     /// Moves `count` values from the front of `page` to `out`.
     fn read(&mut self, page: &mut Bytes, count: usize, out: &mut Vec<Self::Item>) -> Outcome<()>;
 
-    /// The bytes of the next `count` values of a large `page`.
-    fn fetch(&self, page: &mut Stream, count: usize) -> Outcome<Vec<u8>>;
+    /// The bytes of the next `count` values of a large `page`, and their number. Strings stop short at the page's end, or
+    /// once they have `enough` bytes.
+    fn fetch(&self, page: &mut Stream, count: usize, enough: usize) -> Outcome<(Bytes, usize)>;
 
     /// Says that the items so far are the dictionary's, and so may come again in every array.
     fn keep(&mut self) {}
@@ -45,9 +47,9 @@ impl<T: ArrowNativeType, F: Fn([u8; N]) -> T + Send + 'static, const N: usize> V
         Ok(())
     }
 
-    fn fetch(&self, page: &mut Stream, count: usize) -> Outcome<Vec<u8>> {
+    fn fetch(&self, page: &mut Stream, count: usize, _: usize) -> Outcome<(Bytes, usize)> {
         let mut bytes = Vec::with_capacity(count * N);
-        large::append(page, count * N, &mut bytes).map(|()| bytes)
+        large::append(page, count * N, &mut bytes).map(|()| (bytes.into(), count))
     }
 
     fn array(&mut self, items: Vec<T>, nulls: Option<NullBuffer>) -> Outcome<ArrayRef> {
@@ -102,16 +104,17 @@ impl Values for Strings {
         Ok(())
     }
 
-    fn fetch(&self, page: &mut Stream, count: usize) -> Outcome<Vec<u8>> {
-        let mut bytes = Vec::new();
-        for _ in 0..count {
+    fn fetch(&self, page: &mut Stream, count: usize, enough: usize) -> Outcome<(Bytes, usize)> {
+        let (mut bytes, mut fetched) = (Vec::new(), 0);
+        while fetched < count && bytes.len() < enough && !page.fill_buf()?.is_empty() {
+            fetched += 1;
             let length = large::length(page)?;
             bytes.extend_from_slice(&length.to_le_bytes());
             large::append(page, length as usize, &mut bytes)?;
         }
         // A batch's memory is counted by the length of such a buffer.
         bytes.shrink_to_fit();
-        Ok(bytes)
+        Ok((bytes.into(), fetched))
     }
 
     fn keep(&mut self) {

@@ -120,8 +120,11 @@ impl Columnar {
         let copy = (entry.size().is_none() || is_packed()).then(|| copy(entry, context)).transpose()?;
         let mut columnar = Columnar { entry: entry.clone(), copy, schema: Schema::empty() };
         let (file, size) = columnar.file()?;
-        let read_schema = if entry.format == Format::Parquet { parquet::schema } else { ipc::schema };
-        columnar.schema = guard(entry, || Ok(types::plain_schema(&read_schema(file, size)?)))?;
+        let read_schema = || match entry.format {
+            Format::Parquet => parquet::schema(file, size, context.memory()),
+            _ => ipc::schema(file, size),
+        };
+        columnar.schema = guard(entry, || Ok(types::plain_schema(&read_schema()?)))?;
         match &mut *last.lock() {
             same if *same == columnar.schema.fields => columnar.schema.fields = same.clone(),
             other => *other = columnar.schema.fields.clone(),

@@ -14,7 +14,8 @@ use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::basic::Type;
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
+use parquet::file::FOOTER_SIZE;
+use parquet::file::metadata::{ColumnChunkMetaData, FooterTail, RowGroupMetaData};
 use parquet::file::reader::{ChunkReader, Length};
 
 use super::super::positioned::{Handle, append_at, read_at};
@@ -41,6 +42,9 @@ const HUGE_PAGE_BYTES: usize = 16 << 20;
 
 /// Pages may take this much of what a job has beyond its limit.
 const SPARE_PAGE_BYTES: usize = 8 << 20;
+/// So may a footer, which is this many times as large once it is decoded.
+const SPARE_FOOTER_BYTES: usize = 32 << 20;
+const FOOTER_GROWTH: usize = 8;
 
 /// Most page headers fit in this.
 const HEADER_BUFFER_BYTES: usize = 1 << 10;
@@ -127,8 +131,26 @@ fn leaves(footer: &ArrowReaderMetadata, index: usize) -> impl Iterator<Item = us
     (0..schema.num_columns()).filter(move |&leaf| schema.get_column_root_idx(leaf) == index)
 }
 
-pub(super) fn schema(file: Arc<Handle>, size: u64) -> Decoded<Schema> {
-    Ok(footer(&Positioned { file, size, offset: 0 })?.schema().as_ref().clone())
+pub(super) fn schema(file: Arc<Handle>, size: u64, memory: usize) -> Decoded<Schema> {
+    let file = Positioned { file, size, offset: 0 };
+    check_footer_fits(&file, memory)?;
+    Ok(footer(&file)?.schema().as_ref().clone())
+}
+
+/// A footer that is cut off or overstated is left to its decoder.
+fn check_footer_fits(file: &Positioned, memory: usize) -> Decoded<()> {
+    let most = (memory / 2 + SPARE_FOOTER_BYTES) / FOOTER_GROWTH;
+    if file.size <= most as u64 {
+        return Ok(());
+    }
+    match FooterTail::try_from(&file.get_bytes(file.size - FOOTER_SIZE as u64, FOOTER_SIZE)?[..]) {
+        Ok(tail) if (most + 1..file.size as usize).contains(&tail.metadata_length()) => Err(format!(
+            "its footer of {} MiB is too large for --memory; raise that, or write the file with fewer row groups",
+            tail.metadata_length().div_ceil(1 << 20)
+        )
+        .into()),
+        _ => Ok(()),
+    }
 }
 
 pub(super) fn portions(file: Arc<Handle>, size: u64, planned: &Schema, request: Request) -> Decoded<Portions> {
@@ -215,8 +237,11 @@ impl Reader {
             batch_rows,
             whole_page: (memory / 16 / open_pages).clamp(USUAL_PAGE_BYTES, HUGE_PAGE_BYTES),
             largest_page: memory / 2,
+            text_bytes: memory / 16 / self.request.context.lanes(),
         };
         if !self.pages_fit(group, sizes.whole_page) {
+            // The batches of all columns must end at the same rows.
+            let sizes = Sizes { text_bytes: usize::MAX, ..sizes };
             let column = |&(column, _): &(usize, bool)| {
                 let (file, rows) = (self.file.clone(), (index, rows.clone()));
                 Ok(Box::new(RowGroupReader::new(file, &self.footer, rows, &[(column, false)], sizes)?) as Batches)

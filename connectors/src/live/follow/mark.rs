@@ -13,6 +13,8 @@ use crate::Codec;
 /// The bytes at the start of a file, and those before the end of what was read, that a [`Mark`] has the hashes of.
 pub(super) const WINDOW: usize = 4 << 10;
 
+/// Enough for any window that zstd itself reads by default.
+const PACKED_MEMORY: usize = 256 << 20;
 const PACKED_BUFFER_BYTES: usize = 64 << 10;
 
 /// A file's device, inode and time of birth. The last tells it from an earlier file whose inode it was given.
@@ -112,7 +114,7 @@ impl Bytes {
     pub fn open(path: &Path) -> io::Result<Bytes> {
         let (file, codec) = (File::open(path)?, Codec::of_path(path));
         let packed = || file.try_clone().map(|file| BufReader::with_capacity(PACKED_BUFFER_BYTES, file));
-        let unpacked = codec.map(|codec| codec.unpack(packed()?)).transpose()?;
+        let unpacked = codec.map(|codec| codec.unpack(packed()?, PACKED_MEMORY)).transpose()?;
         Ok(Bytes { file, unpacked, position: 0, recent: Vec::new(), is_cut_off: false })
     }
 
