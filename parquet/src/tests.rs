@@ -1,6 +1,5 @@
 //! Our pages against those of the `parquet` crate, in both directions.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, Float64Array, Int64Array, RecordBatch, StringViewArray};
@@ -159,11 +158,7 @@ fn damaged_pages_give_an_error_or_a_valid_array() {
         let footer = u32::from_le_bytes(bytes[bytes.len() - 8..][..4].try_into().unwrap()) as usize;
         let at = random.usize(4..bytes.len() - 8 - footer);
         bytes[at] = random.u8(..);
-        match catch_unwind(AssertUnwindSafe(|| read_here(bytes.into(), &batch, 0, &mut random))) {
-            Ok(read) => errors += usize::from(read.is_err()),
-            // The crate unwraps the header of a page's kind when it peeks, which a job reports as damage.
-            Err(panic) => assert!(panic.downcast_ref::<&str>().is_some_and(|text| text.contains("Option::unwrap"))),
-        }
+        errors += usize::from(read_here(bytes.into(), &batch, 0, &mut random).is_err());
     }
     assert!(errors > 50);
 }

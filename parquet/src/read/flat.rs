@@ -190,6 +190,15 @@ impl<V: Values> Flat<V> {
         Ok(())
     }
 
+    /// How many of the next `rows` rows are in the page that has the first of them, which it loads.
+    #[inline]
+    fn in_next_page(&mut self, rows: usize) -> Outcome<usize> {
+        while self.rows_left == 0 {
+            self.load_page()?;
+        }
+        Ok(rows.min(self.rows_left))
+    }
+
     fn load_dictionary(&mut self) -> Outcome<()> {
         let Some((page, count)) = self.packed_dictionary.take() else { return Ok(()) };
         // Entries are kept only once they are known to be sound.
@@ -265,11 +274,8 @@ impl<V: Values> Column for Flat<V> {
     fn fitting(&mut self, rows: usize) -> Outcome<usize> {
         let Some(enough) = self.pages.text_bytes else { return Ok(rows) };
         self.catch_up()?;
-        while self.rows_left == 0 {
-            self.load_page()?;
-        }
         // The next page may have far longer values.
-        let rows = rows.min(self.rows_left);
+        let rows = self.in_next_page(rows)?;
         let Stored::Large(page, ahead, fetched) = &mut self.stored else { return Ok(rows) };
         if *fetched == 0 {
             (*ahead, *fetched) = self.values.fetch(page, rows, enough)?;
@@ -281,10 +287,7 @@ impl<V: Values> Column for Flat<V> {
         self.catch_up()?;
         let (mut items, mut valid) = (Vec::with_capacity(rows), BooleanBufferBuilder::new(rows));
         while valid.len() < rows {
-            while self.rows_left == 0 {
-                self.load_page()?;
-            }
-            let taken = self.rows_left.min(rows - valid.len());
+            let taken = self.in_next_page(rows - valid.len())?;
             self.rows_left -= taken;
             let count = self.read_levels(taken, &mut valid)?;
             if !matches!(self.stored, Stored::Codes(_)) {

@@ -139,9 +139,13 @@ impl RowGroupReader {
             rows = flat.fitting(rows)?;
         }
         self.rows_left -= rows;
-        let rest = others.as_ref().filter(|batch| batch.num_rows() > rows);
-        self.other_rows = rest.map(|batch| batch.slice(rows, batch.num_rows() - rows));
-        Ok((rows, others.map(|batch| batch.slice(0, rows))))
+        Ok(match others {
+            Some(batch) if batch.num_rows() > rows => {
+                self.other_rows = Some(batch.slice(rows, batch.num_rows() - rows));
+                (rows, Some(batch.slice(0, rows)))
+            }
+            whole => (rows, whole),
+        })
     }
 
     fn read(&mut self) -> Outcome<RecordBatch> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::{Buf, Bytes};
+use millrun_engine::expecting_panics;
 use parquet::arrow::arrow_reader::RowGroups;
 use parquet::basic::Encoding;
 use parquet::column::page::{Page, PageIterator, PageMetadata, PageReader};
@@ -206,7 +207,9 @@ impl<P: PageReader> PageReader for Checked<P> {
     }
 
     fn peek_next_page(&mut self) -> Result<Option<PageMetadata>> {
-        self.pages.peek_next_page()
+        // The crate unwraps the part of the header that belongs to the page's kind.
+        let peeked = expecting_panics(|| self.pages.peek_next_page());
+        peeked.unwrap_or_else(|| Err(ParquetError::General("the file is damaged".into())))
     }
 
     fn skip_next_page(&mut self) -> Result<()> {
