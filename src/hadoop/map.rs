@@ -99,7 +99,7 @@ impl MapTasks {
         out: &Outbox,
     ) -> Result<Spool, Failure> {
         let Shared { spec, context, .. } = &*self.job;
-        let mut reader = spec.records.open(split, context.max_record_bytes())?;
+        let mut reader = spec.records.open(split, context)?;
         let (mut spool, mut records) = (Spool::new(&self.spool, context), 0);
         let mut input = || {
             let Some(chunk) = reader.next()? else { return Ok(None) };
@@ -195,7 +195,7 @@ fn each_batch(
         spool.drain(|_, chunk| take(split_lines(chunk)?))?;
     } else {
         let records = &job.spec.records;
-        let mut reader = records.open(split, job.context.max_record_bytes())?;
+        let mut reader = records.open(split, &job.context)?;
         let join = Join::Both(vec![records.identity_separator()]);
         while let Some(chunk) = reader.next()? {
             let mut lines = Rows::default();

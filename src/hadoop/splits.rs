@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use memchr::{memchr2, memmem};
 use millrun_connectors::{Block, Chunk, Codec, Cutter, Framing, LineFraming};
-use millrun_engine::{Error, IoContext, Origin, Result};
+use millrun_engine::{Context, Error, IoContext, Origin, Result};
 use millrun_operators::process::CHUNK_BYTES;
 
 use super::listing::InputFile;
@@ -170,8 +170,9 @@ impl Records {
             && memchr::memchr(b'\r', bytes).is_none()
     }
 
-    /// Starts to read `split`, in which no record may be longer than `limit`.
-    pub fn open(&self, split: &Split, limit: usize) -> Result<Reader> {
+    /// Starts to read `split`, within one lane's part of the job's memory.
+    pub fn open(&self, split: &Split, job: &Context) -> Result<Reader> {
+        let (limit, memory) = (job.max_record_bytes(), job.memory() / job.lanes());
         let path = &split.file.path;
         let (codec, mut file) = (Codec::of_path(path), BufReader::new(File::open(path).at(path.display())?));
         if file.get_ref().metadata().at(path.display())?.len() < split.file.size {
@@ -184,8 +185,7 @@ impl Records {
         let end = line_start(split.start + split.length, split.is_exact).at(path.display())?;
         let start = line_start(split.start, split.is_exact || split.start == 0).at(path.display())?;
         let bytes = match codec {
-            // The limit is an eighth of the memory of a lane, each of which reads a split.
-            Some(codec) if split.file.size > 0 => codec.unpack(file, limit.saturating_mul(8)).at(path.display())?,
+            Some(codec) if split.file.size > 0 => codec.unpack(file, memory).at(path.display())?,
             _ => Box::new(file.take(end.saturating_sub(start))),
         };
         let framing: Arc<dyn Framing> = match &self.delimiter {
